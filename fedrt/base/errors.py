@@ -1,0 +1,20 @@
+"""The two ways in which a run ends badly."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Input was refused before training. The message names the cause and the remedy."""
+
+
+class RunError(RuntimeError):
+    """A run failed after it had started."""
+
+
+def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
+    """The error for a misspelt name, with the nearest valid one."""
+    choices = sorted(valid)
+    nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
+    guess = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    return InputError(f"Unknown {kind} '{name}'.{guess} Choose from: {', '.join(choices)}.")

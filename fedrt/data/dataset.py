@@ -1,0 +1,53 @@
+"""What every reader produces and the rest of fedrt consumes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Examples:
+    """One split. The arrays are usually maps of a cache that all ranks on a host share."""
+
+    inputs: NDArray[Any]
+    """[examples, ...]: uint8 images as [channels, height, width], floats, or integer tokens."""
+    labels: NDArray[Any]
+    """int64 classes from 0 as [examples], or float32 regression targets as [examples, outputs]."""
+    owners: NDArray[Any] | None = None
+    """Each example's natural client, as an index into `Dataset.client_names`."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Examples
+    test: Examples
+    classes: int | None
+    """The number of classes, or None for regression."""
+    client_names: tuple[str, ...] = ()
+    vocabulary: int | None = None
+    """The number of token ids when inputs are tokens, which reach the model as int64."""
+    embedding: NDArray[Any] | None = None
+    """Pretrained vectors for the tokens, as [vocabulary, width]."""
+    scale: tuple[float, ...] = ()
+    shift: tuple[float, ...] = ()
+    """A model sees `stored * scale + shift`, by channel. Both are empty for inputs used as stored."""
+    crop_padding: int = 0
+    """Training images are padded with this many black pixels and cropped back at random."""
+    flip: bool = False
+    """Whether training images are mirrored at random."""
+    transform: dict[str, Any] = field(default_factory=dict)
+    """JSON data, saved with the model, on turning raw inputs and labels into the model's."""
+    notes: tuple[str, ...] = ()
+    """Choices made for the user, such as a test split. They are printed and recorded."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.train.inputs.shape[1:])
+
+    @property
+    def outputs(self) -> int:
+        return self.classes or int(self.train.labels.shape[1])
