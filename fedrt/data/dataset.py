@@ -34,7 +34,7 @@ class Dataset:
     """Pretrained vectors for the tokens, as [vocabulary, width]."""
     scale: tuple[float, ...] = ()
     shift: tuple[float, ...] = ()
-    """A model sees `stored * scale + shift`, by channel. Both are empty for inputs used as stored."""
+    """A model sees `stored * scale + shift`, by channel. Both are empty if it sees `stored`."""
     crop_padding: int = 0
     """Training images are padded with this many black pixels and cropped back at random."""
     flip: bool = False
@@ -43,6 +43,8 @@ class Dataset:
     """JSON data, saved with the model, on turning raw inputs and labels into the model's."""
     notes: tuple[str, ...] = ()
     """Choices made for the user, such as a test split. They are printed and recorded."""
+    fingerprint: str = ""
+    """A hash of the stored examples, which hosts and resumed runs compare."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,0 +1,7 @@
+"""Turns built-in sets, users' files and Python objects into arrays that all ranks map."""
+
+from fedrt.data.catalog import NAMES
+from fedrt.data.dataset import Dataset, Examples
+from fedrt.data.source import Source, choose
+
+__all__ = ["NAMES", "Dataset", "Examples", "Source", "choose"]

@@ -1,0 +1,129 @@
+"""Brings numeric inputs to the layout and type that models take."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fedrt.base.errors import InputError
+from fedrt.data.catalog import Known
+from fedrt.data.raw import Array, Raw
+from fedrt.data.reading import Reading
+
+_CHANNELS = (1, 3, 4)
+_FLOAT32_MAX = np.finfo(np.float32).max
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Both splits' inputs as they are stored, and how they came to be so."""
+
+    train: Any
+    test: Any
+    vocabulary: int | None = None
+    embedding: Array | None = None
+    transform: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def require_finite(array: Array, what: str) -> None:
+    if array.dtype.kind != "f":
+        return
+    for start, piece in _pieces(array):
+        bad = ~(np.abs(piece) <= _FLOAT32_MAX)
+        if bad.any():
+            first = np.unravel_index(bad.argmax(), bad.shape)
+            index = [start + int(first[0]), *map(int, first[1:])]
+            raise InputError(
+                f"{what} hold {piece[first]} at index {index}. Remove or fill in that example."
+            )
+
+
+def encode(
+    train: Array, test: Array, raw: Raw, reading: Reading, known: Known, place: str
+) -> Encoded:
+    both = [array[:, None] if array.ndim == 1 else array for array in (train, test)]
+    if vocabulary := reading.vocabulary or raw.vocabulary:
+        tokens = [_tokens(array, vocabulary, place) for array in both]
+        return Encoded(tokens[0], tokens[1], vocabulary)
+    notes = []
+    if not raw.ready and _channels_last(shape := both[0].shape[1:]):
+        both = [array.transpose(0, 3, 1, 2) for array in both]
+        if train.dtype.kind == "f":
+            notes.append(f"Inputs of shape {shape} are read as height, width, channels.")
+    if reading.shape or known.shape:
+        both = [_reshape(array, reading, known, place) for array in both]
+    transform: dict[str, Any] = {}
+    if train.dtype.kind == "f" and known.shape and not raw.ready:
+        both = _as_pixels(both, 255) or _as_pixels(both, 1) or both
+    elif train.dtype.kind in "iu" and both[0].ndim > 2:
+        both = _as_pixels(both, 1) or both
+    if all(array.dtype == np.uint8 and array.ndim in (3, 4) for array in both):
+        both = [array[:, None] if array.ndim == 3 else array for array in both]
+    else:
+        if train.dtype.kind in "iu":
+            notes.append(
+                "The integer inputs are used as plain numbers. Scale them with data.std, or set "
+                "data.shape for images or data.vocabulary for tokens."
+            )
+        both = [array.astype(np.float32, copy=False) for array in both]
+        if known.mean and (raw.ready or both[0].min() < 0 or both[0].max() > 1):
+            transform["normalised_in_file"] = True
+            notes.append("The file's images are scaled already, so they are used as stored.")
+    if known.mean and not transform:
+        transform = {"mean": list(known.mean), "std": list(known.std)}
+    return Encoded(both[0], both[1], transform=transform, notes=tuple(notes))
+
+
+def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
+    step = max(1, (1 << 20) // max(1, math.prod(array.shape[1:])))
+    return ((start, array[start : start + step]) for start in range(0, len(array), step))
+
+
+def _channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[2] in _CHANNELS and shape[0] not in _CHANNELS
+
+
+def _reshape(array: Array, reading: Reading, known: Known, place: str) -> Array:
+    found, wanted = array.shape[1:], tuple(reading.shape or known.shape)
+    if math.prod(found) == math.prod(wanted):
+        return array.reshape(len(array), *wanted)
+    if reading.shape:
+        raise InputError(
+            f"The inputs of {place} have shape {found}. data.shape cannot be {wanted}."
+        )
+    if reading.size and found[0] == wanted[0]:
+        return array
+    raise InputError(
+        f"The inputs of {place} have shape {found}, but {reading.name} has {wanted}. "
+        "Check data.path, or leave out `data=` to take the file as it is."
+    )
+
+
+def _as_pixels(both: list[Array], factor: int) -> list[Array] | None:
+    """The arrays times `factor` as bytes, unless that would lose something."""
+    results = []
+    for array in both:
+        if array.dtype == np.uint8:
+            results.append(array)
+            continue
+        results.append(np.empty(array.shape, np.uint8))
+        for start, piece in _pieces(array):
+            scaled = piece.astype(np.float32) * factor
+            whole = np.rint(scaled)
+            if whole.min() < 0 or whole.max() > 255 or np.abs(whole - scaled).max() > 1e-3:
+                return None
+            results[-1][start : start + len(piece)] = whole
+    return results
+
+
+def _tokens(array: Array, vocabulary: int, place: str) -> Array:
+    odd = array[(array < 0) | (array >= vocabulary) | (array != np.floor(array))]
+    if len(odd):
+        raise InputError(
+            f"The inputs of {place} include {odd[0]}, which is no token id from 0 to "
+            f"{vocabulary - 1}. Check data.vocabulary."
+        )
+    return array.astype(np.int32)

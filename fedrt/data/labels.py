@@ -1,0 +1,86 @@
+"""Numbers the classes and the clients."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from fedrt.base.errors import InputError
+from fedrt.data.raw import TEXT, Array, is_text
+
+MAX_CLASSES = 100_000
+
+
+def natural_order(name: str) -> tuple[list[Any], str]:
+    """A sort key that puts client 2 before client 10, whatever the letter case."""
+    pieces = re.split(r"([0-9]{1,18})", name.casefold())
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
+
+
+def number_names(names: Array) -> tuple[Array, list[str]]:
+    """Each name's position among the distinct ones, and those in order."""
+    if names.dtype.kind == "f" and (names == np.floor(names)).all():
+        names = names.astype(np.int64)
+    listed = names.astype(TEXT).tolist()
+    distinct = sorted(set(listed), key=natural_order)
+    position = {name: i for i, name in enumerate(distinct)}
+    return np.fromiter(map(position.__getitem__, listed), np.int64, len(listed)), distinct
+
+
+def flatten(labels: Array) -> Array:
+    """Labels stored as a column, as Keras does, become a plain list."""
+    return labels.reshape(-1) if labels.size == len(labels) else labels
+
+
+def as_values(labels: Array, place: str) -> Array:
+    if is_text(labels):
+        raise InputError(
+            f"The labels of {place} are text, such as '{labels.flat[0]}', so they cannot be "
+            "regression targets. Remove data.target=values, or choose another data.label."
+        )
+    return labels.reshape(len(labels), -1).astype(np.float64)
+
+
+def as_classes(labels: Array, fixed: int | None, place: str) -> tuple[Array, list[Any]]:
+    """Classes from 0, and the label that each stands for. `fixed` is how many the set has."""
+    names: list[Any]
+    if is_text(labels) and labels.ndim == 1:
+        classes, names = number_names(labels)
+    else:
+        labels = _whole(labels, place)
+        distinct, classes = np.unique(labels, return_inverse=True)
+        names = distinct.tolist()
+        if fixed and names[0] >= 0 and names[-1] < fixed:
+            return labels, list(range(fixed))
+        if names[0] == 0 and names[-1] < MAX_CLASSES:
+            classes, names = labels, list(range(names[-1] + 1))
+    if len(names) > (fixed or MAX_CLASSES):
+        raise InputError(
+            f"The labels of {place} make {len(names):,} classes, where at most "
+            f"{fixed or MAX_CLASSES:,} are expected. Check data, data.path and data.label."
+        )
+    if len(names) < 2:
+        raise InputError(
+            f"Every example of {place} has the label '{names[0]}', so there is nothing to learn. "
+            "Check the file and data.label."
+        )
+    return classes, names
+
+
+def _whole(labels: Array, place: str) -> Array:
+    remedy = "For regression, set loss=mse and data.target=values."
+    if labels.ndim > 1:
+        binary = labels.ndim == 2 and not is_text(labels) and np.isin(labels, (0, 1)).all()
+        if binary and (labels.sum(axis=1) == 1).all():
+            return np.asarray(labels.argmax(axis=1))
+        raise InputError(
+            f"Each label of {place} has shape {labels.shape[1:]}, but a class is one number "
+            f"or a one-hot row. {remedy}"
+        )
+    if labels.dtype.kind == "f":
+        odd = labels[(labels != np.floor(labels)) | (np.abs(labels) > 2.0**53)]
+        if len(odd):
+            raise InputError(
+                f"The labels of {place} include {odd[0]:g}, which is no class. {remedy}"
+            )
+    return labels.astype(np.int64)

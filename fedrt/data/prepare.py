@@ -1,0 +1,173 @@
+"""From what a reader found to a dataset: the same checks and rules for every format."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedrt.base.errors import InputError
+from fedrt.data import arrays, labels, split
+from fedrt.data.arrays import Encoded
+from fedrt.data.catalog import Known
+from fedrt.data.dataset import Dataset, Examples
+from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, Windows, is_text, require_alike
+from fedrt.data.reading import Reading
+
+TEST_FRACTION = 0.2
+
+
+def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: str) -> Dataset:
+    _require_options_apply(raw, reading, place)
+    parts = [_checked(raw.train, f"The training {{}} of {place}")]
+    notes = list(raw.notes)
+    if raw.test is not None:
+        parts.append(_checked(raw.test, f"The test {{}} of {place}"))
+        if parts[1].owners is None or parts[0].owners is not None:
+            unowned = parts[1].owners is None
+            first = replace(parts[0], owners=None) if unowned else parts[0]
+            require_alike(first, parts[1], f"The training part of {place}", "its test part")
+        else:
+            raise InputError(f"Only the test part of {place} names clients. Add the others.")
+    parts, client_names = _number_clients(parts, reading.min_examples, notes, place)
+
+    found = np.concatenate([part.labels for part in parts])
+    is_value = regression and found.dtype.kind == "f"
+    names = None
+    if reading.target == "values" or (reading.target == "auto" and is_value):
+        found = labels.as_values(found, place)
+    else:
+        found, names = labels.as_classes(found, raw.classes or known.classes, place)
+        if names != list(range(len(names))):
+            listed = ", ".join(map(str, names[:10])) + (", ..." if len(names) > 10 else "")
+            notes.append(f"Classes are numbered from 0 in this order: {listed}.")
+    pieces = np.split(found, [len(parts[0])])
+    parts = [replace(part, labels=piece) for part, piece in zip(parts, pieces, strict=False)]
+    train, test = parts if len(parts) == 2 else _hold_out(parts[0], reading, notes, place)
+
+    encoded = _encode(train.inputs, test.inputs, raw, reading, known, place)
+    transform = raw.transform | encoded.transform | ({"classes": names} if names else {})
+    if names is None:
+        centre, spread = 0.0, 1.0
+        if isinstance(train.inputs, Table):
+            centre, spread = float(train.labels.mean()), float(train.labels.std()) or 1.0
+            transform["target"] = {"mean": centre, "std": spread}
+            notes.append(
+                f"The target is standardised (mean {centre:.6g}, deviation {spread:.6g}), "
+                "and losses are on that scale."
+            )
+        train, test = (
+            replace(rows, labels=((rows.labels - centre) / spread).astype(np.float32))
+            for rows in (train, test)
+        )
+    return Dataset(
+        Examples(encoded.train, train.labels, train.owners),
+        Examples(encoded.test, test.labels, test.owners),
+        classes=len(names) if names else None,
+        client_names=client_names,
+        vocabulary=encoded.vocabulary,
+        embedding=encoded.embedding,
+        transform=transform,
+        notes=tuple(dict.fromkeys([*notes, *encoded.notes])),
+    )
+
+
+def _require_options_apply(raw: Raw, reading: Reading, place: str) -> None:
+    inputs = raw.train.inputs
+    table, array = isinstance(inputs, Table), isinstance(inputs, np.ndarray)
+    sentences = isinstance(inputs, np.ndarray) and is_text(inputs)
+    applies = {
+        **dict.fromkeys(("label", "client"), raw.named),
+        **dict.fromkeys(("features", "ignore", "categorical"), table or raw.named),
+        "shape": table or (array and not sentences),
+        "vocabulary": array and not sentences,
+        "glove": sentences,
+        "min_examples": raw.train.owners is not None,
+    }
+    for option, used in applies.items():
+        if getattr(reading, option) is not None and not used:
+            raise InputError(f"data.{option} does not apply to the format of {place}. Remove it.")
+
+
+def _checked(rows: Rows, what: str) -> Rows:
+    """`what` names the split, with a blank for the part of it that is at fault."""
+
+    def the(part: str) -> str:
+        return what.replace("{}", part, 1)
+
+    if not len(rows):
+        raise InputError(f"{the('part')} has no examples. Check the file.")
+    for name, other in (("inputs", rows.inputs), ("clients", rows.owners)):
+        if other is not None and len(other) != len(rows):
+            raise InputError(
+                f"{the('part')} has {len(other):,} {name} but {len(rows):,} labels. "
+                "Give one of each for every example."
+            )
+    for name, array in (("inputs", rows.inputs), ("labels", rows.labels), ("clients", rows.owners)):
+        if isinstance(array, np.ndarray):
+            if array.dtype.kind not in "biufTU" or not array.size:
+                raise InputError(
+                    f"{the(name)} have type {array.dtype} and shape {array.shape}. "
+                    "Save them as real numbers or text."
+                )
+            arrays.require_finite(array, the(name))
+    owners = None if rows.owners is None else labels.flatten(rows.owners)
+    if owners is not None and owners.ndim > 1:
+        raise InputError(f"{the('clients')} have shape {owners.shape}. Give one for each example.")
+    return Rows(rows.inputs, labels.flatten(rows.labels), owners)
+
+
+def _number_clients(
+    parts: list[Rows], minimum: int | None, notes: list[str], place: str
+) -> tuple[list[Rows], tuple[str, ...]]:
+    named = [part.owners for part in parts if part.owners is not None]
+    if not named:
+        return parts, ()
+    if any(map(is_text, named)):
+        named = [array.astype(TEXT) for array in named]
+    owners, names = labels.number_names(np.concatenate(named))
+    kept = np.bincount(owners) >= (minimum or 1)
+    renumbered = np.where(kept, np.cumsum(kept) - 1, -1)[owners]
+    numbered = []
+    for part, own in zip(parts, np.split(renumbered, [len(parts[0])]), strict=False):
+        if part.owners is not None:
+            part = replace(part, owners=own)
+            part = part if kept.all() else part.take(own >= 0)
+        if not len(part):
+            raise InputError(
+                f"Too few clients of {place} have {minimum} examples. Lower data.min_examples."
+            )
+        numbered.append(part)
+    if not kept.all():
+        notes.append(f"{(~kept).sum():,} clients with fewer than {minimum} examples are left out.")
+    return numbered, tuple(name for name, keep in zip(names, kept, strict=True) if keep)
+
+
+def _hold_out(rows: Rows, reading: Reading, notes: list[str], place: str) -> list[Rows]:
+    fraction = reading.test_fraction or TEST_FRACTION
+    groups: Array
+    if rows.owners is not None:
+        groups, whole = rows.owners, "each client"
+    elif rows.labels.ndim == 1 and not isinstance(rows.inputs, Windows):
+        groups, whole = rows.labels, "each class"
+    else:
+        groups, whole = np.zeros(len(rows), np.int64), "the data"
+    if isinstance(rows.inputs, Windows):
+        # Neighbouring windows share all but one character, so a random split would leak.
+        train, test = split.in_order(groups, fraction, gap=rows.inputs.width - 1)
+        how = f"the last {fraction * 100:g}% of {whole}, less the overlap with its training text"
+    else:
+        train, test = split.at_random(groups, fraction, reading.split_seed)
+        how = f"{fraction * 100:g}% of {whole}, drawn with data.split_seed={reading.split_seed}"
+    if not len(test):
+        raise InputError(
+            f"{place} has no test split, and too few examples in {whole} to hold any out. "
+            "Check data.label and data.client, or give data.test_path."
+        )
+    notes.append(f"The test set is {len(test):,} of the {len(rows):,} examples: {how}.")
+    return [rows.take(train), rows.take(test)]
+
+
+def _encode(train: Any, test: Any, raw: Raw, reading: Reading, known: Known, place: str) -> Encoded:
+    if isinstance(train, Windows):
+        return Encoded(train, test, raw.vocabulary)
+    return arrays.encode(train, test, raw, reading, known, place)

@@ -1,0 +1,58 @@
+"""The options that decide what is decoded. Each combination has its own place in the cache."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt
+
+from fedrt.base.options import Part
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+T = TypeVar("T")
+Several = Annotated[list[T], BeforeValidator(_listed)]
+Location = Annotated[
+    str,
+    BeforeValidator(lambda path: str(path) if isinstance(path, Path) else path),
+    AfterValidator(lambda path: str(Path(path).expanduser().absolute())),
+]
+
+
+class Reading(Part):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    path: Location | None = None
+    """A file, folder or archive. Its format is told from its content."""
+    test_path: Location | None = None
+    """The test examples, where they are kept apart from `path`."""
+    test_fraction: float | None = Field(None, gt=0, lt=1)
+    """The share held out when the data has no test split: 0.2, or 0.1 for sent140."""
+    split_seed: int = Field(0, ge=0)
+    """Seeds that split. It is apart from the run's seed, so that runs share one test set."""
+    target: Literal["auto", "classes", "values"] = "auto"
+    """Whether labels are classes or regression targets. `auto` goes by the loss and their type."""
+    label: str | None = None
+    """The column, array or attribute to predict."""
+    client: str | None = None
+    """The column or array that says whose each example is, for `partition=natural`."""
+    min_examples: PositiveInt | None = None
+    """Leaves out natural clients with fewer examples. sent140 keeps users with at least 50."""
+    features: Several[str] | None = None
+    """A table's input columns. By default all but the label, the client and identifiers."""
+    ignore: Several[str] | None = None
+    """Columns of a table to leave out."""
+    categorical: Several[str] | None = None
+    """Columns of a table to read as categories, whatever they hold."""
+    decimal: Literal["point", "comma"] | None = None
+    """A text table's decimal mark, where its numbers leave that open."""
+    size: int | None = Field(None, gt=0, le=4096)
+    """Image files are resized to this many pixels a side."""
+    shape: Several[PositiveInt] | None = None
+    """Reshapes each example, as [1, 28, 28] does a row of 784 pixels."""
+    vocabulary: PositiveInt | None = None
+    """Says that integer inputs are token ids below this number."""
+    glove: Location | None = None
+    """Word vectors for sentences, such as glove.6B.300d.txt. Without them the model learns some."""

@@ -1,0 +1,113 @@
+"""The `data.*` options, and the way from them to a dataset."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from fedrt.base.errors import InputError, unknown
+from fedrt.base.references import is_reference
+from fedrt.data import formats, store
+from fedrt.data.catalog import SETS, Known
+from fedrt.data.dataset import Dataset
+from fedrt.data.prepare import prepare
+from fedrt.data.raw import Raw, Rows
+from fedrt.data.reading import Reading, Several
+
+
+class Source(Reading):
+    """A built-in set, a file, or a dataset from Python."""
+
+    mean: Several[float] | None = None
+    """Subtracted from the inputs: one value, or one a channel. Pixels count from 0 to 1."""
+    std: Several[PositiveFloat] | None = None
+    """What the inputs are then divided by."""
+    crop_padding: int = Field(0, ge=0, le=1024)
+    """Training images are padded by this many pixels and cropped back at random."""
+    flip: bool = False
+    """Whether training images are mirrored at random."""
+
+    def load(self, seed: int, regression: bool) -> Dataset:
+        """`seed` governs random draws in a user's code; `regression` is what the loss asks for."""
+        if is_reference(self.name) and self.name is not None:
+            return self._dress(self._from_python(seed, regression))
+        return self._dress(self._from_files(regression))
+
+    def _from_python(self, seed: int, regression: bool) -> Dataset:
+        from fedrt.data.objects import read_object
+
+        # Nothing tells whether code would return the same again, so it is run and then compared.
+        dataset = prepare(read_object(self, seed), self, Known(), regression, "the dataset")
+        mark = store.fingerprint(dataset)
+        return store.cached([mark, dataset.transform, dataset.notes], "", lambda: dataset)
+
+    def _from_files(self, regression: bool) -> Dataset:
+        known = SETS.get(self.name, Known())
+        unset = {name: v for name, v in known.defaults.items() if getattr(self, name) is None}
+        reading = self.model_copy(update=unset)
+        key = [reading.model_dump(include=set(Reading.model_fields)), regression]
+        if self.name == "digits" and self.path is None:
+            return store.cached(
+                key, "", lambda: prepare(_digits(), reading, known, regression, "digits")
+            )
+        found = formats.find(reading, known)
+        stamp = store.stamp_files([*found.paths, *([Path(self.glove)] if self.glove else [])])
+        place = self.path or self.name
+        return store.cached(
+            key, stamp, lambda: prepare(found.read(), reading, known, regression, place)
+        )
+
+    def _dress(self, dataset: Dataset) -> Dataset:
+        """Adds what is applied to each batch, and so needs no cache of its own."""
+        if (self.crop_padding or self.flip) and len(dataset.shape) != 3:
+            raise InputError(
+                f"data.crop_padding and data.flip need images, but the inputs have shape "
+                f"{dataset.shape}. Turn them off, or set data.shape=[channels, height, width]."
+            )
+        dataset = replace(dataset, crop_padding=self.crop_padding, flip=self.flip)
+        if dataset.vocabulary:
+            if self.mean or self.std:
+                raise InputError("Tokens cannot be normalised. Remove data.mean and data.std.")
+            return dataset
+        transform = dataset.transform
+        if transform.get("normalised_in_file"):
+            return dataset
+        pixels = dataset.train.inputs.dtype == np.uint8
+        mean, std = self.mean or transform.get("mean"), self.std or transform.get("std")
+        if not (pixels or mean or std):
+            return dataset
+        mean = _by_channel("mean", mean or [0.0], dataset.shape)
+        std = _by_channel("std", std or [1.0], dataset.shape)
+        peak = 255 if pixels else 1
+        return replace(
+            dataset,
+            scale=tuple(1 / (peak * s) for s in std),
+            shift=tuple(0.0 - m / s for m, s in zip(mean, std, strict=True)),
+            transform=transform | {"divide_by": peak, "mean": mean, "std": std},
+        )
+
+
+def choose(name: Any) -> type[Source]:
+    if is_reference(name) or name in SETS or name == "file":
+        return Source
+    if name and (Path(name).suffix or Path(name).exists()):
+        raise InputError(f"'{name}' is no built-in dataset. For a file, write data.path={name}.")
+    raise unknown("dataset", name, SETS)
+
+
+def _by_channel(option: str, values: list[float], shape: tuple[int, ...]) -> list[float]:
+    if len(values) not in (1, shape[0]):
+        raise InputError(
+            f"data.{option} has {len(values)} values, but the inputs have shape {shape}. "
+            f"Give one value, or one for each of the {shape[0]} channels."
+        )
+    return values * (shape[0] // len(values))
+
+
+def _digits() -> Raw:
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    return Raw(Rows(images / 16, labels))
