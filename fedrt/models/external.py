@@ -1,0 +1,107 @@
+"""Models that are defined elsewhere: users' own and torchvision's."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fedrt.base.errors import InputError, unknown
+from fedrt.base.references import describe, resolve
+from fedrt.data.dataset import Dataset
+from fedrt.models.model import Model
+
+TORCHVISION = "torchvision:"
+
+
+class UserModel(Model):
+    """A module, whose weights are kept, or a class or function that makes one."""
+
+    def _create(self, dataset: Dataset) -> nn.Module:
+        source = resolve(self.name)
+        if not callable(source):
+            raise self._not_a_module(source)
+        try:
+            made = source if isinstance(source, nn.Module) else self._call(source, dataset)
+            if not isinstance(made, nn.Module):
+                raise self._not_a_module(made)
+            # A factory too may hand out one module each time, which training must not change.
+            return copy.deepcopy(made).cpu()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"Cannot build the {self._label}: {describe(error)}") from error
+
+    def _initialise(self, module: nn.Module) -> None:
+        if not isinstance(resolve(self.name), nn.Module):
+            super()._initialise(module)
+
+    def _call(self, factory: Callable[..., Any], dataset: Dataset) -> Any:
+        facts = _facts(dataset)
+        positional, named = [], {}
+        for name, parameter in inspect.signature(factory).parameters.items():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                continue
+            optional = parameter.default is not parameter.empty
+            value = facts.get(name, parameter.default)
+            if optional and name not in _OVERRIDE_DEFAULTS:
+                value = parameter.default
+            if value is parameter.empty:
+                raise InputError(
+                    f"The {self._label} needs the argument '{name}', which the data does not "
+                    "tell. Give it a default, or name a function that makes the model. "
+                    f"These arguments are filled in: {', '.join(facts)}."
+                )
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                positional.append(value)
+            else:
+                named[name] = value
+        return factory(*positional, **named)
+
+    def _not_a_module(self, found: Any) -> InputError:
+        return InputError(
+            f"The {self._label} gives a {type(found).__name__}. "
+            "Name a torch.nn.Module, its class, or a function that returns one."
+        )
+
+
+# Other names, such as `channels=64`, may well mean a hidden size when they have a default.
+_OVERRIDE_DEFAULTS = {"num_classes", "n_classes", "classes", "in_channels", "in_features"}
+
+
+def _facts(dataset: Dataset) -> dict[str, Any]:
+    """What a constructor can ask for, under each of the names in common use."""
+    shape = dataset.shape
+    facts = {
+        "classes num_classes n_classes outputs out_features output_dim output_size": (
+            dataset.outputs
+        ),
+        "shape input_shape": shape,
+        "in_features num_features n_features input_dim input_size": math.prod(shape),
+        "in_channels channels num_channels": shape[0] if len(shape) > 1 else None,
+        "vocabulary vocab_size": dataset.vocabulary,
+    }
+    return {
+        name: fact for names, fact in facts.items() if fact is not None for name in names.split()
+    }
+
+
+class Torchvision(Model):
+    """One of torchvision's classifiers, untrained, with as many outputs as the data needs."""
+
+    def _create(self, dataset: Dataset) -> nn.Module:
+        from torchvision import models
+
+        name = self.name.removeprefix(TORCHVISION).lower()
+        if name not in (names := models.list_models(models)):
+            raise unknown("torchvision model", name, names)
+        if len(dataset.shape) != 3 or dataset.shape[0] != 3:
+            needs = "images of shape [3, height, width]"
+            raise self._misfit(needs, dataset, "Use a built-in model, which sizes itself.")
+        # With their auxiliary classifiers these two return tuples in training.
+        plain = {"aux_logits": False, "init_weights": True}
+        options = plain if name in ("googlenet", "inception_v3") else {}
+        module: nn.Module = models.get_model(name, num_classes=dataset.outputs, **options)
+        return module

@@ -1,0 +1,109 @@
+"""A trial pass, which shows whether a module fits the data and in what order its layers run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from fedrt.base.errors import InputError
+from fedrt.base.references import describe
+from fedrt.data.dataset import Dataset
+
+# More than one, so that a `view(-1, n)` that mixes up examples shows in the output's shape.
+TRIAL_BATCH = 3
+# Kept on the module so that its copies know the order too. It is no part of the state_dict.
+_LINEAR_ORDER = "_fedrt_linear_order"
+
+Call = tuple[str, nn.Module, list[int]]
+
+
+def check_fit(module: nn.Module, dataset: Dataset, label: str) -> None:
+    """Refuses a module that does not fit, and gives its lazy layers their sizes."""
+    shape = (TRIAL_BATCH, *dataset.shape)
+    if dataset.vocabulary is None:
+        batch, given = torch.zeros(shape), f"examples of shape {list(dataset.shape)}"
+    else:
+        batch = torch.full(shape, dataset.vocabulary - 1)
+        given = f"int64 tokens below {dataset.vocabulary} of shape {list(dataset.shape)}"
+    with _watched(module) as calls, torch.no_grad():
+        try:
+            output = module(batch)
+        except Exception as error:
+            raise InputError(
+                f"The {label} does not fit the data, which has {given}. {_last_call(calls)}"
+                f"{describe(error)}. Choose a model for this shape, such as a built-in one."
+            ) from error
+    _check_output(output, dataset, label)
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(
+                f"The {label} never runs the lazy layer that holds '{name}', so its size is "
+                "unknown. Remove the layer or give it a size."
+            )
+    if not any(weight.requires_grad for weight in module.parameters()):
+        raise InputError(f"The {label} has no trainable parameters. Add or unfreeze a layer.")
+    ran = [name for name, layer, _ in calls if isinstance(layer, nn.Linear)]
+    setattr(module, _LINEAR_ORDER, list(dict.fromkeys(reversed(ran)))[::-1])
+
+
+def linear_layers(module: nn.Module) -> list[str]:
+    """Their names in the order in which they ran, or else in which they were declared."""
+    declared = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
+    return list(getattr(module, _LINEAR_ORDER, None) or declared)
+
+
+@contextmanager
+def _watched(module: nn.Module) -> Iterator[list[Call]]:
+    """Lists the layers as they are called, in evaluation mode so that no statistics move."""
+    calls: list[Call] = []
+    names = {layer: name for name, layer in module.named_modules()}
+    modes = {layer: layer.training for layer in names}
+
+    def record(layer: nn.Module, inputs: tuple[object, ...]) -> None:
+        shape = inputs[0].shape if inputs and isinstance(inputs[0], torch.Tensor) else ()
+        calls.append((names[layer], layer, list(shape)))
+
+    hooks = [
+        layer.register_forward_pre_hook(record)
+        for layer in names
+        if not isinstance(layer, torch.jit.ScriptModule)
+        and (isinstance(layer, nn.Linear) or not any(True for _ in layer.children()))
+    ]
+    module.eval()
+    try:
+        yield calls
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for layer, training in modes.items():
+            layer.training = training
+
+
+def _last_call(calls: list[Call]) -> str:
+    if not calls:
+        return ""
+    name, layer, shape = calls[-1]
+    return f"A batch of {TRIAL_BATCH} got as far as '{name}', {layer}, with shape {shape}. "
+
+
+def _check_output(output: object, dataset: Dataset, label: str) -> None:
+    needed = [TRIAL_BATCH, dataset.outputs]
+    if not isinstance(output, torch.Tensor):
+        raise InputError(
+            f"The {label} returns a {type(output).__name__}. "
+            f"Make it return one tensor of shape [examples, {dataset.outputs}]."
+        )
+    shape = list(output.shape)
+    if dataset.classes is None:
+        fits = shape == needed or [*shape, 1] == needed
+        targets = f"{dataset.outputs} regression targets"
+    else:
+        fits = len(shape) == 2 and shape[0] == TRIAL_BATCH and shape[1] >= dataset.classes
+        targets = f"{dataset.classes} classes"
+    if not fits:
+        raise InputError(
+            f"The {label} turns a batch of shape {[TRIAL_BATCH, *dataset.shape]} into {shape}, "
+            f"but the data has {targets} and needs {needed}. "
+            "Change the model's sizes, or choose a built-in model, which sizes itself."
+        )

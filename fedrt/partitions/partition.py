@@ -1,0 +1,77 @@
+"""Which rows each client holds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedrt.partitions.groups import Groups, Ints
+
+Split = Literal["train", "validation", "test"]
+
+
+class Partition(ABC):
+    clients: int
+    empty: frozenset[int]
+    """The clients that have no training data."""
+    unlabelled: Ints
+    """Rows of the training set that no client holds, for methods that need public inputs."""
+    notes: tuple[str, ...]
+    """Repairs and other choices made for the user. They are printed and recorded."""
+
+    @abstractmethod
+    def rows(self, client: int, split: Split) -> Ints:
+        """Rows of the test set for "test", and of the training set otherwise."""
+
+    @abstractmethod
+    def size(self, client: int) -> int:
+        """The number of training examples."""
+
+    def name(self, client: int) -> str:
+        return str(client)
+
+
+class RowsByClient(Protocol):
+    def __getitem__(self, client: int, /) -> ArrayLike: ...
+
+
+class Listed(Partition):
+    """A partition from each client's rows: `Listed([[0, 1], [2]], test=[[0], []])`."""
+
+    def __init__(
+        self,
+        train: Groups | Iterable[ArrayLike],
+        test: RowsByClient | None = None,
+        validation: RowsByClient | None = None,
+        unlabelled: ArrayLike = (),
+        names: Sequence[str] = (),
+        notes: Iterable[str] = (),
+    ) -> None:
+        self.train = train if isinstance(train, Groups) else Groups.from_lists(train)
+        self.test = test
+        self.validation = validation
+        self.names = names
+        self.clients = len(self.train)
+        self.empty = frozenset(np.flatnonzero(self.train.sizes == 0).tolist())
+        self.unlabelled = np.array(unlabelled, dtype=np.int64)
+        self.notes = tuple(notes)
+
+    def rows(self, client: int, split: Split) -> Ints:
+        if not 0 <= client < self.clients:
+            raise IndexError(f"There is no client {client} among {self.clients}.")
+        splits: dict[Split, RowsByClient | None] = {
+            "train": self.train,
+            "validation": self.validation,
+            "test": self.test,
+        }
+        held = splits[split]
+        # A copy, so that a caller who shuffles it does not change the partition.
+        return np.array(() if held is None else held[client], dtype=np.int64)
+
+    def size(self, client: int) -> int:
+        return int(self.train.sizes[client])
+
+    def name(self, client: int) -> str:
+        return self.names[client] if self.names else str(client)

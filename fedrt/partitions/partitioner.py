@@ -1,0 +1,133 @@
+"""The options and the steps that all partitions share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field, NonNegativeInt
+
+from fedrt.base.errors import InputError
+from fedrt.base.options import Part
+from fedrt.base.streams import stream
+from fedrt.data.dataset import Dataset
+from fedrt.partitions.draws import Table
+from fedrt.partitions.groups import Groups, Ints
+from fedrt.partitions.local_tests import ByClass, LocalTest, Whole, classes_of, matched
+from fedrt.partitions.partition import Listed, Partition, RowsByClient
+
+DEFAULT_CLIENTS = 10
+MAX_CLIENTS = 10_000_000
+
+Concentration = Annotated[float, Field(ge=1e-9, le=1e9)]
+
+
+@dataclass
+class Deal:
+    """What a partition decides by itself. The options that all share settle the rest."""
+
+    train: Groups
+    unlabelled: Ints
+    test: Groups | LocalTest | None = None
+    """Its own test sets, or the rule that stands in for them."""
+    validation: Groups | None = None
+    names: Sequence[str] = ()
+    notes: list[str] = field(default_factory=list)
+
+
+class Partitioner(Part):
+    local_test: LocalTest = "by_class"
+    """A client's test set: all of its classes, the whole set, a matching share, or its own."""
+    validation: float = Field(0.0, ge=0, lt=1)
+    """The fraction of each client's examples that is held out for validation."""
+    unlabelled: NonNegativeInt = 0
+    """The number of training examples that are set aside as a public, unlabelled pool."""
+
+    def split(self, dataset: Dataset, clients: int | None, seed: int) -> Partition:
+        """Without `clients`, there are as many as the data or the file has, or else ten."""
+        if clients is not None and not 1 <= clients <= MAX_CLIENTS:
+            raise InputError(f"clients={clients} is out of range. Use 1 to {MAX_CLIENTS:,}.")
+        deal = self._deal(dataset, clients, stream(seed, "partition"))
+        if not len(deal.train.rows):
+            raise InputError("No client has any training examples. Check the data.")
+        test = self._local_tests(dataset, deal, stream(seed, "local test"))
+        train, validation = deal.train, deal.validation
+        if self.validation and validation is None:
+            train, validation = self._hold_out(train, stream(seed, "validation"))
+        if empty := np.count_nonzero(train.sizes == 0):
+            deal.notes.append(
+                f"{empty:,} of {len(train):,} clients have no training data and are never sampled."
+            )
+        return Listed(train, test, validation, deal.unlabelled, deal.names, deal.notes)
+
+    @abstractmethod
+    def _deal(self, dataset: Dataset, clients: int | None, rng: np.random.Generator) -> Deal: ...
+
+    def _set_aside(self, rows: Ints, rng: np.random.Generator) -> Ints:
+        """The unlabelled pool, drawn from `rows`."""
+        if self.unlabelled and self.unlabelled >= len(rows):
+            raise InputError(
+                f"partition.unlabelled={self.unlabelled} leaves none of the {len(rows):,} "
+                "training examples for the clients. Lower it."
+            )
+        return np.sort(rng.choice(rows, self.unlabelled, replace=False))
+
+    def _local_tests(self, dataset: Dataset, deal: Deal, rng: np.random.Generator) -> RowsByClient:
+        match deal.test if self.local_test == "own" else self.local_test:
+            case Groups() as own:
+                return own
+            case "whole":
+                return Whole(dataset)
+            case "by_class":
+                return ByClass(dataset, *filter(None, (deal.train, deal.validation)))
+            case "matched":
+                return matched(dataset, deal.train, rng)
+        raise InputError(
+            f"The partition '{self.name}' has no test sets of its own. "
+            "Set partition.local_test to matched, by_class or whole."
+        )
+
+    def _hold_out(self, held: Groups, rng: np.random.Generator) -> tuple[Groups, Groups]:
+        kept = np.maximum(share_of(held.sizes, 1 - Fraction(str(self.validation))), 1)
+        owners = held.owners()
+        trains = held.random_ranks(rng) < kept[owners]
+        # A lone example serves for both.
+        return held.where(trains), held.where(~trains | (held.sizes[owners] == 1))
+
+
+def share_of(sizes: Ints, share: Fraction) -> Ints:
+    """floor(share * size) without rounding error: as floats, 0.7 * 90 is just under 63."""
+    return np.array(sizes.astype(object) * share.numerator // share.denominator, dtype=np.int64)
+
+
+class Synthetic(Partitioner):
+    """A partition that deals pooled examples to made-up clients."""
+
+    needs_classes: ClassVar[bool] = True
+
+    def _deal(self, dataset: Dataset, clients: int | None, rng: np.random.Generator) -> Deal:
+        rows, pool, table = self._lay_table(dataset, np.arange(len(dataset.train)), clients, rng)
+        train = Groups.from_owners(self._assign(table), table.clients, rows)
+        return Deal(train, pool, notes=table.notes)
+
+    @abstractmethod
+    def _assign(self, table: Table) -> Ints:
+        """The client of each example, or -1 for one that is dropped."""
+
+    def _lay_table(
+        self, dataset: Dataset, rows: Ints, clients: int | None, rng: np.random.Generator
+    ) -> tuple[Ints, Ints, Table]:
+        """The rows that are left to deal, the unlabelled pool, and the table of the former."""
+        if self.needs_classes and dataset.classes is None:
+            raise InputError(
+                f"The partition '{self.name}' divides by class, but the labels are regression "
+                "targets. Use partition=iid, quantity or natural."
+            )
+        if not len(rows):
+            raise InputError("There are no training examples to divide. Check the data.")
+        pool = self._set_aside(rows, rng)
+        rows = rows[~np.isin(rows, pool)]
+        _, labels = np.unique(classes_of(dataset.train, dataset)[rows], return_inverse=True)
+        return rows, pool, Table(labels, clients or DEFAULT_CLIENTS, rng)
