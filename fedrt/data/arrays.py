@@ -53,6 +53,8 @@ def encode(
         both = [array.transpose(0, 3, 1, 2) for array in both]
         if train.dtype.kind == "f":
             notes.append(f"Inputs of shape {shape} are read as height, width, channels.")
+    if reading.size and both[0].shape[2:] != (reading.size, reading.size):
+        raise InputError(f"data.size resizes image files, and {place} holds arrays. Remove it.")
     if reading.shape or known.shape:
         both = [_reshape(array, reading, known, place) for array in both]
     transform: dict[str, Any] = {}
@@ -94,7 +96,7 @@ def _reshape(array: Array, reading: Reading, known: Known, place: str) -> Array:
         raise InputError(
             f"The inputs of {place} have shape {found}. data.shape cannot be {wanted}."
         )
-    if reading.size and found[0] == wanted[0]:
+    if (reading.size or not all(wanted)) and found[0] == wanted[0]:
         return array
     raise InputError(
         f"The inputs of {place} have shape {found}, but {reading.name} has {wanted}. "

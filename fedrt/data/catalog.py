@@ -20,12 +20,15 @@ class Known:
     description: str = ""
     classes: int | None = None
     shape: tuple[int, ...] = ()
+    """Channels, height and width. The last two are 0 where the set has no fixed size."""
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     """FedZoo-Bench's normalisation, on the scale of 0 to 1."""
     remotes: tuple[Remote, ...] = ()
     places: tuple[str, ...] = ()
     """Where torchvision or the archive puts the set, in a folder that may hold others too."""
+    by_hand: str = ""
+    """What to tell the user where the set may not be downloaded for them."""
     defaults: dict[str, Any] = field(default_factory=dict)
 
 
@@ -123,8 +126,14 @@ SETS = {
     ),
     "celeba": Known(
         "faces with 40 attributes, a client for each person; its licence needs a manual download",
-        *(2, (3, 32, 32), *_HALF),
+        *(2, (3, 0, 0), *_HALF),
         places=("celeba",),
+        by_hand=(
+            "CelebA's licence asks you to download it yourself, from "
+            "https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html. Set data.path to a folder with "
+            "img_align_celeba/, list_attr_celeba.txt, list_eval_partition.txt and "
+            "identity_CelebA.txt."
+        ),
     ),
     "femnist": Known(
         "handwritten digits and letters, 28x28 in 62 classes, from 3,400 writers",
@@ -154,7 +163,7 @@ SETS = {
                 "004a3772c8a7ff9bbfeb875880f47f0679d93fc63e5cf9cff72d54a8a6162e57",
             ),
         ),
-        defaults={"test_fraction": 0.1},
+        defaults={"test_fraction": 0.1, "min_examples": 50},
     ),
 }
 

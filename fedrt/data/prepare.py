@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedrt.base.errors import InputError
-from fedrt.data import arrays, labels, split
+from fedrt.data import arrays, columns, labels, sentences, split
 from fedrt.data.arrays import Encoded
 from fedrt.data.catalog import Known
 from fedrt.data.dataset import Dataset, Examples
@@ -22,12 +22,9 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
     notes = list(raw.notes)
     if raw.test is not None:
         parts.append(_checked(raw.test, f"The test {{}} of {place}"))
-        if parts[1].owners is None or parts[0].owners is not None:
-            unowned = parts[1].owners is None
-            first = replace(parts[0], owners=None) if unowned else parts[0]
-            require_alike(first, parts[1], f"The training part of {place}", "its test part")
-        else:
-            raise InputError(f"Only the test part of {place} names clients. Add the others.")
+        # A test set may belong to no client.
+        first = replace(parts[0], owners=None) if parts[1].owners is None else parts[0]
+        require_alike(first, parts[1], f"The training part of {place}", "its test part")
     parts, client_names = _number_clients(parts, reading.min_examples, notes, place)
 
     found = np.concatenate([part.labels for part in parts])
@@ -43,6 +40,11 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
     pieces = np.split(found, [len(parts[0])])
     parts = [replace(part, labels=piece) for part, piece in zip(parts, pieces, strict=False)]
     train, test = parts if len(parts) == 2 else _hold_out(parts[0], reading, notes, place)
+    if names and not raw.classes and (unseen := np.setdiff1d(test.labels, train.labels)).size:
+        notes.append(
+            f"{len(unseen)} of the test set's classes, such as '{names[unseen[0]]}', "
+            "have no training example."
+        )
 
     encoded = _encode(train.inputs, test.inputs, raw, reading, known, place)
     transform = raw.transform | encoded.transform | ({"classes": names} if names else {})
@@ -74,13 +76,13 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
 def _require_options_apply(raw: Raw, reading: Reading, place: str) -> None:
     inputs = raw.train.inputs
     table, array = isinstance(inputs, Table), isinstance(inputs, np.ndarray)
-    sentences = isinstance(inputs, np.ndarray) and is_text(inputs)
+    has_text = isinstance(inputs, np.ndarray) and is_text(inputs)
     applies = {
         **dict.fromkeys(("label", "client"), raw.named),
         **dict.fromkeys(("features", "ignore", "categorical"), table or raw.named),
-        "shape": table or (array and not sentences),
-        "vocabulary": array and not sentences,
-        "glove": sentences,
+        "shape": table or (array and not has_text),
+        "vocabulary": array and not has_text,
+        "glove": has_text,
         "min_examples": raw.train.owners is not None,
     }
     for option, used in applies.items():
@@ -170,4 +172,10 @@ def _hold_out(rows: Rows, reading: Reading, notes: list[str], place: str) -> lis
 def _encode(train: Any, test: Any, raw: Raw, reading: Reading, known: Known, place: str) -> Encoded:
     if isinstance(train, Windows):
         return Encoded(train, test, raw.vocabulary)
+    if isinstance(train, Table):
+        return columns.encode(train, test, reading, place)
+    if is_text(train):
+        if train.ndim > 1:
+            raise InputError(f"The inputs of {place} are a grid of text. Save them as numbers.")
+        return sentences.encode(train, test, reading.glove)
     return arrays.encode(train, test, raw, reading, known, place)

@@ -1,7 +1,7 @@
 """What a reader finds in a file, before labels are numbered and a test split is made."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -92,13 +92,38 @@ def owned_by(name: str, count: int) -> Array:
     return np.full(count, name, TEXT)
 
 
-def join(parts: Sequence[Rows], places: Sequence[object]) -> Rows:
-    """The parts as one. `places` names them for messages."""
+def merge(parts: Sequence[Raw], places: Sequence[object]) -> Raw:
+    """Several files or clients as one. `places` names them for messages."""
+    tested = [(p.test, place) for p, place in zip(parts, places, strict=True) if p.test is not None]
+    return replace(
+        next((part for part in parts if len(part.train)), parts[0]),
+        train=_join([part.train for part in parts], places),
+        test=_join(*zip(*tested, strict=True)) if tested else None,
+        vocabulary=max(part.vocabulary or 0 for part in parts) or None,
+        notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+    )
+
+
+def with_test(train: Raw, test: Raw) -> Raw:
+    return replace(
+        train,
+        test=test.train if test.test is None else test.test,
+        vocabulary=max(train.vocabulary or 0, test.vocabulary or 0) or None,
+        notes=train.notes + test.notes,
+    )
+
+
+def _join(parts: Sequence[Rows], places: Sequence[object]) -> Rows:
     filled = [(part, place) for part, place in zip(parts, places, strict=True) if len(part)]
     if len(filled) < 2:
         return filled[0][0] if filled else parts[0]
     for part, place in filled[1:]:
         require_alike(filled[0][0], part, filled[0][1], place)
+    for part, place in filled:
+        if len(part.inputs) != len(part):
+            raise InputError(
+                f"{place} has {len(part.inputs):,} inputs but {len(part):,} labels. Mend the file."
+            )
     parts = [part for part, _ in filled]
     owners = [part.owners.astype(TEXT) for part in parts if part.owners is not None]
     return Rows(

@@ -8,10 +8,11 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 
 from fedrt.base.errors import InputError, unknown
-from fedrt.base.references import is_reference
-from fedrt.data import formats, store
+from fedrt.base.references import is_reference, spell
+from fedrt.data import download, store
 from fedrt.data.catalog import SETS, Known
 from fedrt.data.dataset import Dataset
+from fedrt.data.formats.survey import Found, locate, survey
 from fedrt.data.prepare import prepare
 from fedrt.data.raw import Raw, Rows
 from fedrt.data.reading import Reading, Several
@@ -38,8 +39,11 @@ class Source(Reading):
     def _from_python(self, seed: int, regression: bool) -> Dataset:
         from fedrt.data.objects import read_object
 
+        found = read_object(self, seed)
+        if isinstance(found, Dataset):
+            return replace(found, fingerprint=store.fingerprint(found))
+        dataset = prepare(found, self, Known(), regression, spell(self.name))
         # Nothing tells whether code would return the same again, so it is run and then compared.
-        dataset = prepare(read_object(self, seed), self, Known(), regression, "the dataset")
         mark = store.fingerprint(dataset)
         return store.cached([mark, dataset.transform, dataset.notes], "", lambda: dataset)
 
@@ -48,11 +52,7 @@ class Source(Reading):
         unset = {name: v for name, v in known.defaults.items() if getattr(self, name) is None}
         reading = self.model_copy(update=unset)
         key = [reading.model_dump(include=set(Reading.model_fields)), regression]
-        if self.name == "digits" and self.path is None:
-            return store.cached(
-                key, "", lambda: prepare(_digits(), reading, known, regression, "digits")
-            )
-        found = formats.find(reading, known)
+        found = _find(reading, known)
         stamp = store.stamp_files([*found.paths, *([Path(self.glove)] if self.glove else [])])
         place = self.path or self.name
         return store.cached(
@@ -66,7 +66,8 @@ class Source(Reading):
                 f"data.crop_padding and data.flip need images, but the inputs have shape "
                 f"{dataset.shape}. Turn them off, or set data.shape=[channels, height, width]."
             )
-        dataset = replace(dataset, crop_padding=self.crop_padding, flip=self.flip)
+        padding, flip = self.crop_padding or dataset.crop_padding, self.flip or dataset.flip
+        dataset = replace(dataset, crop_padding=padding, flip=flip)
         if dataset.vocabulary:
             if self.mean or self.std:
                 raise InputError("Tokens cannot be normalised. Remove data.mean and data.std.")
@@ -76,7 +77,7 @@ class Source(Reading):
             return dataset
         pixels = dataset.train.inputs.dtype == np.uint8
         mean, std = self.mean or transform.get("mean"), self.std or transform.get("std")
-        if not (pixels or mean or std):
+        if not (mean or std) and (dataset.scale or not pixels):
             return dataset
         mean = _by_channel("mean", mean or [0.0], dataset.shape)
         std = _by_channel("std", std or [1.0], dataset.shape)
@@ -95,6 +96,28 @@ def choose(name: Any) -> type[Source]:
     if name and (Path(name).suffix or Path(name).exists()):
         raise InputError(f"'{name}' is no built-in dataset. For a file, write data.path={name}.")
     raise unknown("dataset", name, SETS)
+
+
+def _find(reading: Reading, known: Known) -> Found:
+    if reading.path:
+        found = survey(locate(Path(reading.path), reading.name, known), reading)
+    elif reading.name == "digits":
+        found = Found([], _digits)
+    elif known.remotes:
+        paths = download.fetch(reading.name, known.remotes)
+
+        def read() -> Raw:
+            download.verify(known.remotes, paths)
+            return survey(paths, reading).read()
+
+        found = Found(paths, read)
+    else:
+        raise InputError(
+            known.by_hand or "Set data.path to the file or folder that holds the data."
+        )
+    if not reading.test_path:
+        return found
+    return found.tested_on(survey(locate(Path(reading.test_path), "", Known()), reading))
 
 
 def _by_channel(option: str, values: list[float], shape: tuple[int, ...]) -> list[float]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedrt.base.errors import InputError
+from fedrt.data.files import blame
 from fedrt.data.raw import TEXT, Array, Raw, Rows
 from fedrt.data.reading import Reading
 
@@ -20,6 +21,15 @@ def read(path: Path, reading: Reading) -> Raw:
         return from_mapping(archive, reading, str(path))
 
 
+def read_loose(paths: list[Path], reading: Reading) -> Raw:
+    """The same arrays, each in a .npy file of its own."""
+    arrays = {}
+    for path in paths:
+        with blame(path):
+            arrays[path.stem] = np.load(path, mmap_mode="r", allow_pickle=False)
+    return from_mapping(arrays, reading, str(paths[0].parent))
+
+
 def from_mapping(arrays: Mapping[str, Any], reading: Reading, place: str) -> Raw:
     keys = {str(key).lower(): key for key in arrays}
     used = set()
@@ -31,24 +41,31 @@ def from_mapping(arrays: Mapping[str, Any], reading: Reading, place: str) -> Raw
         used.add(key)
         return None if key is None else _array(arrays, key, place)
 
+    def misnamed(missing: str) -> InputError:
+        return InputError(
+            f"{place} has no array '{missing}', only: {', '.join(map(str, arrays))}. "
+            "Name the arrays x_train, y_train, x_test and y_test, or just x and y."
+        )
+
     def rows(split: str) -> Rows | None:
         inputs = find(_INPUTS, split)
         labels = find((reading.label,) if reading.label else _LABELS, split)
         owners = find((reading.client,) if reading.client else _CLIENTS, split)
-        if split == "test" and inputs is None and labels is None:
+        if inputs is None and labels is None:
             return None
-        lacks_client = reading.client and owners is None and split == "train"
-        if inputs is None or labels is None or lacks_client:
-            missing = "x" if inputs is None else reading.label or "y"
-            missing = missing if inputs is None or labels is None else str(reading.client)
-            raise InputError(
-                f"{place} has no array '{missing}_{split}', only: {', '.join(map(str, arrays))}. "
-                "Name the arrays x_train, y_train, x_test and y_test, or just x and y."
-            )
+        if inputs is None:
+            raise misnamed(f"x_{split}")
+        if labels is None:
+            raise misnamed(f"{reading.label or 'y'}_{split}")
+        if reading.client and owners is None and split == "train":
+            raise misnamed(f"{reading.client}_train")
         return Rows(inputs, labels, owners)
 
     train, test = rows("train"), rows("test")
-    assert train is not None
+    if train is None:
+        train, test = test, None
+    if train is None:
+        raise misnamed("x_train")
     unused = ", ".join(str(key) for key in arrays if key not in used)
     return Raw(train, test, named=True, notes=(f"Not used: {unused}.",) if unused else ())
 

@@ -1,0 +1,91 @@
+"""Turns a table's columns into features, with statistics from the training rows alone."""
+
+from typing import Any
+
+import numpy as np
+
+from fedrt.base.errors import InputError
+from fedrt.data.arrays import Encoded
+from fedrt.data.labels import number_names
+from fedrt.data.raw import Array, Table, is_text
+from fedrt.data.reading import Reading
+
+MAX_CATEGORIES = 1000
+MAX_FEATURE_BYTES = 32 << 30
+# With fewer rows than this, any column can look like an identifier by chance.
+_ENOUGH_ROWS = 8
+
+
+def encode(train: Table, test: Table, reading: Reading, place: str) -> Encoded:
+    notes = []
+    plans: list[dict[str, Any]] = []
+    for name, column in train.columns.items():
+        if not reading.features and (reason := _identifies_rows(column)):
+            notes.append(f"Column '{name}' is left out: {reason}. data.features can bring it back.")
+        elif is_text(column):
+            categories = number_names(column)[1]
+            if len(categories) > MAX_CATEGORIES:
+                raise InputError(
+                    f"Column '{name}' of {place} has {len(categories):,} categories, and the "
+                    f"limit is {MAX_CATEGORIES:,}. Group them, or list the column in data.ignore."
+                )
+            plans.append({"name": name, "categories": categories})
+            notes.append(f"Column '{name}' is one-hot encoded in {len(categories)} categories.")
+            if unseen := sorted(set(test.columns[name].tolist()) - set(categories)):
+                notes.append(
+                    f"{len(unseen)} of its test values, such as '{unseen[0]}', "
+                    "are in no training row and become zeros."
+                )
+        else:
+            # A constant column's deviation is rounding error, which must not be blown up.
+            spread = float(column.std()) if column.min() < column.max() else 1.0
+            plans.append({"name": name, "mean": float(column.mean()), "std": spread})
+            if not reading.features and _distinct_integers(column):
+                notes.append(
+                    f"Column '{name}' is used, though no two rows share its whole numbers. "
+                    "If it is an identifier, list it in data.ignore."
+                )
+    if not plans:
+        raise InputError(f"{place} has no column left to learn from. {' '.join(notes)}")
+    both = [_apply(plans, table, place) for table in (train, test)]
+    if reading.shape:
+        width = both[0].shape[1]
+        if np.prod(reading.shape) != width:
+            raise InputError(f"{place} has {width} features. data.shape cannot be {reading.shape}.")
+        both = [array.reshape(-1, *reading.shape) for array in both]
+    return Encoded(both[0], both[1], transform={"columns": plans}, notes=tuple(notes))
+
+
+def _distinct_integers(column: Array) -> bool:
+    whole = len(column) >= _ENOUGH_ROWS and (column == np.floor(column)).all()
+    return bool(whole and len(np.unique(column)) == len(column))
+
+
+def _identifies_rows(column: Array) -> str | None:
+    if is_text(column):
+        nearly_unique = len(set(column.tolist())) > max(_ENOUGH_ROWS - 1, 0.8 * len(column))
+        return "nearly every row has its own text" if nearly_unique else None
+    if not _distinct_integers(column):
+        return None
+    steps = np.diff(column)
+    counts = (steps > 0).all() or (steps < 0).all() or np.ptp(column) < 2 * len(column)
+    return "it numbers the rows" if counts else None
+
+
+def _apply(plans: list[dict[str, Any]], table: Table, place: str) -> Array:
+    widths = [len(plan.get("categories", [None])) for plan in plans]
+    if 4 * len(table) * sum(widths) > MAX_FEATURE_BYTES:
+        raise InputError(
+            f"{place} makes {sum(widths):,} features for each of {len(table):,} rows, more than "
+            f"{MAX_FEATURE_BYTES >> 30} GiB. Leave out columns with data.ignore."
+        )
+    features = np.zeros((len(table), sum(widths)), np.float32, order="F")
+    for plan, end, width in zip(plans, np.cumsum(widths), widths, strict=True):
+        column = table.columns[plan["name"]]
+        if "categories" in plan:
+            position = {name: i for i, name in enumerate(plan["categories"], end - width)}
+            hot = np.array([position.get(cell, -1) for cell in column.tolist()])
+            features[np.flatnonzero(hot >= 0), hot[hot >= 0]] = 1
+        else:
+            features[:, end - 1] = (column - plan["mean"]) / plan["std"]
+    return features

@@ -1,0 +1,184 @@
+"""CSV, TSV and their like, as people and spreadsheets save them."""
+
+import csv
+import itertools
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedrt.base.errors import InputError
+from fedrt.data.files import open_text
+from fedrt.data.formats import cells, plays, tables
+from fedrt.data.raw import TEXT, Array, Raw
+from fedrt.data.reading import Reading
+
+SEPARATORS = ",;\t|"
+MAX_TITLE_LINES = 100
+_BLOCK_CELLS = 1 << 18
+# Flower's Shakespeare, in which spaces at the edge of a cell count.
+_WINDOWS_HEADER = ["character_id", "x", "y"]
+_UNSEEN = " \t\r\n\xa0\u202f\ufeff\u200b\x1a"
+
+
+def read(path: Path, reading: Reading) -> Raw:
+    separator, header_line, header = _find_header(path, reading)
+    named = [name for name in header if name]
+    if twice := [name for name, count in Counter(named).items() if count > 1]:
+        raise InputError(
+            f"{path}, line {header_line}, names two columns '{twice[0]}'. Rename one, or add a "
+            "row of names if the table has none."
+        )
+    roles = tables.assign(named, reading, path)
+    lines, grid = _grid(path, separator, header_line, header)
+    unnamed = [i for i, name in enumerate(header) if not name and any(_tidy(grid[i].tolist()))]
+    if any(unnamed):
+        raise InputError(
+            f"{path}, line {header_line}, has no name for column {unnamed[-1] + 1}, which is "
+            "not empty. Name the column or delete it."
+        )
+    if unnamed:
+        roles.notes.append("The unnamed first column is left out as an identifier.")
+    columns = dict(zip(header, grid, strict=True))
+    if header == _WINDOWS_HEADER and plays.are_windows(grid[1].tolist(), grid[2].tolist()):
+        return replace(plays.from_windows(grid[1].tolist(), grid[2].tolist(), grid[0]), named=True)
+
+    def where(row: int) -> str:
+        return f"{path}, line {lines[row]}"
+
+    used = dict.fromkeys([*roles.features, roles.label, *([roles.client] if roles.client else [])])
+    columns = {name: np.strings.strip(columns[name], _UNSEEN) for name in used}
+    del grid
+    numbers = _numbers({n: columns[n] for n in roles.measured}, separator, reading.decimal, where)
+    words = {name: _composed(column) for name, column in columns.items() if name not in numbers}
+    return tables.build(numbers | words, roles, where)
+
+
+def _tidy(row: list[str]) -> list[str]:
+    return [unicodedata.normalize("NFC", cell.strip(_UNSEEN)) for cell in row]
+
+
+def _composed(column: Array) -> Array:
+    return np.array(
+        [unicodedata.normalize("NFC", " ".join(c.split())) for c in column.tolist()], TEXT
+    )
+
+
+def _records(
+    path: Path, separator: str, skip: int, padded: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line on which it starts."""
+    with open_text(path) as file:
+        lines = itertools.islice(file, skip, None)
+        rows = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=padded)
+        line = skip + 1
+        try:
+            for row in rows:
+                yield line, row
+                line = skip + rows.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, line {line}, cannot be split into cells ({error}). "
+                "Check its quotation marks, and whether the file is cut short."
+            ) from error
+
+
+def _find_header(path: Path, reading: Reading) -> tuple[str, int, list[str]]:
+    """The widest row near the top that names the label. Failing that, the widest."""
+    wanted = set(map(tables.loose, [reading.label] if reading.label else tables.LABELS))
+    with open_text(path) as file:
+        top = list(itertools.islice(file, MAX_TITLE_LINES))
+    candidates = []
+    for separator in SEPARATORS:
+        for line, text in enumerate(top, 1):
+            names = _tidy(next(csv.reader([text], delimiter=separator, skipinitialspace=True), []))
+            width = sum(map(bool, names))
+            if width > tables.MAX_COLUMNS:
+                raise InputError(f"{path} has over {tables.MAX_COLUMNS:,} columns. Use .npz.")
+            if width > 1:
+                has_label = not wanted.isdisjoint(map(tables.loose, names))
+                candidates.append((has_label, width, -line, separator, names))
+    if not candidates:
+        raise InputError(
+            f"{path} is text, but no table with cells parted by commas, semicolons, tabs or bars, "
+            "no LEAF JSON, and no play with SPEAKER: lines. Check data.path."
+        )
+    *_, line, separator, names = max(candidates, key=lambda candidate: candidate[:3])
+    return separator, -line, names
+
+
+def _grid(path: Path, separator: str, header_line: int, header: list[str]) -> tuple[Array, Array]:
+    """The rows' line numbers, and their cells as [columns, rows]."""
+    width = len(header)
+    needed = max(index for index, name in enumerate(header) if name) + 1
+    lines = []
+
+    def rows() -> Iterator[list[str]]:
+        for line, row in _records(path, separator, header_line, header != _WINDOWS_HEADER):
+            if not any(cell.strip(_UNSEEN) for cell in row):
+                continue
+            if len(row) != width:
+                if len(row) == 1 and row[0].startswith("#"):
+                    continue
+                if len(row) < needed or any(_tidy(row[width:])):
+                    raise InputError(
+                        f"{path}, line {line}, has {len(row)} cells, but the header on line "
+                        f"{header_line} has {needed}. Mend or drop that line, and check whether "
+                        "the file is cut short."
+                    )
+                row = (row + [""] * width)[:width]
+            # Files that were joined end to end repeat their header.
+            if row[needed - 1].strip(_UNSEEN) != header[needed - 1] or _tidy(row) != header:
+                lines.append(line)
+                yield row
+
+    remaining, blocks = rows(), []
+    while block := list(itertools.islice(remaining, max(1, _BLOCK_CELLS // width))):
+        blocks.append(np.array(block, TEXT).T)
+    if not blocks:
+        raise InputError(f"{path} has no rows below its header on line {header_line}. Add some.")
+    return np.array(lines), np.concatenate(blocks, axis=1)
+
+
+def _numbers(
+    columns: dict[str, Array], separator: str, decimal: str | None, where: Callable[[int], str]
+) -> dict[str, Array]:
+    """The columns that hold numbers, all read with one decimal mark."""
+    numbers, spelt = {}, {}
+    for name, column in columns.items():
+        values = cells.plain(column)
+        # Where a comma does not part the cells, 1.234 may be a thousand and more.
+        sure = decimal == "point" or (decimal is None and separator == ",")
+        if values is not None and (sure or (np.strings.find(column, ".") < 0).all()):
+            numbers[name] = values
+            continue
+        readings = cells.both_ways(column)
+        is_number = ~(np.isnan(readings.point) & np.isnan(readings.comma))
+        if is_number.sum() * 2 >= max(1, (~cells.missing(column)).sum()):
+            spelt[name] = readings
+    proven = {style for readings in spelt.values() for style in readings.proves}
+    if any((values != np.floor(values)).any() for values in numbers.values()):
+        proven.add("point")
+    for name, readings in spelt.items():
+        column = columns[name]
+        styles = {decimal} if decimal else readings.proves or proven
+        if len(styles) != 1 and (differs := np.abs(readings.point - readings.comma) > 0).any():
+            row = int(differs.argmax())
+            raise InputError(
+                f"{where(row)}, has '{column[row]}' in column '{name}', which may mean "
+                f"{readings.point[row]:g} or {readings.comma[row]:g}. "
+                "Set data.decimal=point or data.decimal=comma."
+            )
+        values = readings.comma if styles == {"comma"} else readings.point
+        if (bad := np.isnan(values)).any():
+            row = int(bad.argmax())
+            raise InputError(
+                f"{where(row)}, has no usable value in column '{name}' ('{column[row]}'; "
+                f"{bad.sum():,} of {len(bad):,} rows), which otherwise holds numbers. Mend or "
+                "drop those rows, or list the column in data.ignore or data.categorical."
+            )
+        numbers[name] = values
+    return numbers

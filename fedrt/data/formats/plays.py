@@ -1,0 +1,105 @@
+"""Next-character prediction as LEAF defines it, and plays with `SPEAKER:` lines."""
+
+import re
+import string
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedrt.base.errors import InputError
+from fedrt.data.files import blame, open_text
+from fedrt.data.raw import TEXT, Array, Raw, Rows, Windows
+from fedrt.data.reading import Reading
+
+SYMBOLS = (
+    f"\n !\"&'(),-.{string.digits}:;>?{string.ascii_uppercase}[]{string.ascii_lowercase}" + "}"
+)
+UNKNOWN = len(SYMBOLS)
+OUTPUTS = 90
+WIDTH = 80
+
+_IDS = np.full(256, UNKNOWN, np.int16)
+_IDS[list(SYMBOLS.encode())] = range(len(SYMBOLS))
+_TYPED = str.maketrans({"‘": "'", "’": "'", "“": '"', "”": '"', "–": "-", "—": "--", "…": "..."})
+_SPEAKER = re.compile(r"([^\W\d_][^:!?;]{0,39}?) ?:(?: (.*))?")
+_PARTICLES = {"of", "the", "and", "to", "de"}
+
+
+def read(paths: list[Path], reading: Reading) -> Raw:
+    speeches = defaultdict(list)
+    for path in paths:
+        play = f"{path.stem}/" if len(paths) > 1 else ""
+        with blame(path), open_text(path) as file:
+            for role, line in spoken(file):
+                speeches[play + role].append(line)
+    return from_speeches(speeches, paths[0])
+
+
+def spoken(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each line with its speaker. What comes before the first speaker is a title."""
+    tidy = [" ".join(unicodedata.normalize("NFC", line).split()) for line in lines]
+    has_paragraphs = "" in "\n".join(tidy).strip().split("\n")
+    role, previous = "", ""
+    for line in tidy:
+        speech = line
+        if match := _SPEAKER.fullmatch(line):
+            name, rest = match[1], match[2] or ""
+            is_name = all(not word[0].islower() or word in _PARTICLES for word in name.split())
+            # Verse may end in a colon too, but not at the head of a paragraph or in capitals.
+            heads_paragraph = not previous or not (has_paragraphs or rest)
+            if (name.isupper() and len(name) > 1) or (is_name and heads_paragraph):
+                role, speech = name.upper(), rest
+        if role and speech:
+            yield role, speech.translate(_TYPED)
+        previous = line
+
+
+def from_speeches(speeches: Mapping[str, Sequence[str]], place: object) -> Raw:
+    """Every window of each role's joined lines, labelled with the character after it."""
+    texts = {role: " ".join(" ".join(lines).split()) for role, lines in speeches.items()}
+    texts = {role: text for role, text in texts.items() if len(text) > WIDTH}
+    if not texts:
+        raise InputError(f"No role in {place} says more than {WIDTH} characters. Add more text.")
+    lengths = np.array([len(text) for text in texts.values()])
+    counts = lengths - WIDTH
+    starts = np.arange(counts.sum()) + WIDTH * np.repeat(np.arange(len(texts)), counts)
+    text = _encode("".join(texts.values()))
+    owners = np.repeat(np.array(list(texts), TEXT), counts)
+    raw = as_raw(Rows(Windows(text, starts, WIDTH), text[starts + WIDTH], owners))
+    if short := len(speeches) - len(texts):
+        return replace(raw, notes=(f"{short} roles say too little for one window.",))
+    return raw
+
+
+def are_windows(inputs: Sequence[object], labels: Sequence[object]) -> bool:
+    widths = {len(window) if isinstance(window, str) else 0 for window in inputs}
+    characters = all(isinstance(label, str) and len(label) == 1 for label in labels)
+    return characters and len(widths) == 1 and widths != {0}
+
+
+def from_windows(windows: Sequence[str], labels: Sequence[str], owners: Array) -> Raw:
+    """Windows that were written out one by one, folded back into the text that they share."""
+    width = len(windows[0])
+    pieces, starts, length, previous = [], [], 0, ""
+    for window in windows:
+        step = next((s for s in range(1, width) if previous[s:] == window[:-s]), width)
+        pieces.append(window[-step:])
+        length += step
+        starts.append(length - width)
+        previous = window
+    inputs = Windows(_encode("".join(pieces)), np.array(starts), width)
+    return as_raw(Rows(inputs, _encode("".join(labels)), owners))
+
+
+def as_raw(rows: Rows) -> Raw:
+    transform = {"symbols": SYMBOLS, "unknown": UNKNOWN}
+    return Raw(rows, classes=OUTPUTS, vocabulary=OUTPUTS, transform=transform)
+
+
+def _encode(text: str) -> Array:
+    points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+    return np.asarray(_IDS[np.minimum(points, 255)])

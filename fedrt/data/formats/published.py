@@ -1,0 +1,147 @@
+"""The layouts in which the built-in image sets are published."""
+
+import io
+import math
+from pathlib import Path
+
+import numpy as np
+
+from fedrt.base.errors import InputError, unknown
+from fedrt.data.files import blame, open_bytes, open_text, read_bytes
+from fedrt.data.formats import images, pickles
+from fedrt.data.raw import TEXT, Array, Raw, Rows
+from fedrt.data.reading import Reading
+
+
+def idx(paths: list[Path], reading: Reading) -> Raw:
+    # torchvision keeps each file both gzipped and plain.
+    arrays = [_idx(path) for path in paths if path.with_suffix("") not in set(paths) - {path}]
+    if sorted(array.ndim > 1 for array in arrays) != [False, True]:
+        raise InputError(
+            f"IDX data is one file of images and one of labels, not {', '.join(map(str, paths))}. "
+            "Point data.path at the folder with all four files, named train-* and t10k-*."
+        )
+    labels, pixels = sorted(arrays, key=lambda array: array.ndim)
+    return Raw(Rows(pixels, labels))
+
+
+def _idx(path: Path) -> Array:
+    content = read_bytes(path)
+    with blame(path):
+        shape = np.frombuffer(content, ">u4", content[3], offset=4).tolist()
+        values = np.frombuffer(content, np.uint8, offset=4 + 4 * len(shape))
+        if len(values) != math.prod(shape):
+            raise EOFError(f"{len(values):,} bytes follow a header that promises {shape}")
+    return values.reshape(shape)
+
+
+def cifar(path: Path, reading: Reading) -> Raw:
+    with open_bytes(path) as file:
+        batch = pickles.load(file, path)
+    if isinstance(batch, dict):
+        batch = {key.decode() if isinstance(key, bytes) else key: batch[key] for key in batch}
+    if not isinstance(batch, dict) or "data" not in batch:
+        raise InputError(f"{path} is a pickle, but no CIFAR batch. Save the data as .npz.")
+    key = reading.label or ("fine_labels" if "fine_labels" in batch else "labels")
+    if key not in batch:
+        raise unknown(f"label in {path}", key, (name for name in batch if "labels" in name))
+    return Raw(Rows(batch["data"].reshape(-1, 3, 32, 32), np.asarray(batch[key])), named=True)
+
+
+def svhn(path: Path, reading: Reading) -> Raw:
+    from scipy.io import loadmat
+
+    content = loadmat(io.BytesIO(read_bytes(path)))
+    if "X" not in content or "y" not in content or content["X"].ndim != 4:
+        raise InputError(f"{path} is a MATLAB file without SVHN's X and y. Save the data as .npz.")
+    labels = content["y"].reshape(-1).astype(np.int64)
+    if labels.max() <= 10:
+        labels %= 10  # SVHN calls the digit 0 class 10.
+    return Raw(Rows(content["X"].transpose(3, 2, 0, 1), labels))
+
+
+def usps(path: Path, reading: Reading) -> Raw:
+    rows = _lines(path)
+    labels, pixels = np.empty(len(rows), np.int64), np.zeros((len(rows), 256), np.float32)
+    for index, (number, (label, *pairs)) in enumerate(rows):
+        if len(pairs) != 256:
+            raise InputError(
+                f"{path}, line {number}, has {len(pairs)} values, not the 256 of USPS. The file "
+                "may be cut short. Other LIBSVM data must be saved as a table or as .npz."
+            )
+        with blame(f"{path}, line {number}"):
+            labels[index] = int(label) - 1
+            pixels[index] = [float(pair.partition(":")[2]) for pair in pairs]
+            if not (np.abs(pixels[index]) <= 1).all():
+                raise ValueError("a pixel lies outside -1 to 1")
+    return Raw(Rows(((pixels + 1) / 2 * 255).astype(np.uint8).reshape(-1, 1, 16, 16), labels))
+
+
+def stl10(folder: Path, reading: Reading) -> Raw:
+    def rows(split: str) -> Rows:
+        path = folder / f"{split}_X.bin"
+        labels = np.frombuffer(read_bytes(folder / f"{split}_y.bin"), np.uint8)
+        with blame(path):
+            pixels = np.frombuffer(read_bytes(path), np.uint8).reshape(-1, 3, 96, 96)
+        return Rows(pixels.swapaxes(2, 3), labels.astype(np.int64) - 1)
+
+    return Raw(rows("train"), rows("test"))
+
+
+def tiny_imagenet(folder: Path, reading: Reading) -> Raw:
+    wnids = sorted(cells[0] for _, cells in _lines(folder / "wnids.txt"))
+    classes = {wnid: index for index, wnid in enumerate(wnids)}
+    train = [(path, wnid) for wnid in wnids for path in images.below(folder / "train" / wnid)]
+    # Found by name, because many people sort the validation images into folders.
+    found = {path.name: path for path in images.below(folder / "val")}
+    annotations = folder / "val" / "val_annotations.txt"
+
+    def rows(pairs: list[tuple[Path, str]]) -> Rows:
+        pixels = images.decode([path for path, _ in pairs], reading)
+        return Rows(pixels, np.array([classes[wnid] for _, wnid in pairs]))
+
+    with blame(annotations):
+        test = rows([(found[cells[0]], cells[1]) for _, cells in _lines(annotations)])
+    return Raw(rows(train), test, transform={"wnids": wnids})
+
+
+def celeba(folder: Path, reading: Reading) -> Raw:
+    listing = folder / "list_attr_celeba.txt"
+    with blame(listing):
+        (_, (count,)), (_, names), *lines = _lines(listing)
+        if int(count) != len(lines):
+            raise EOFError(f"it lists {len(lines):,} images of {int(count):,}")
+        wanted = reading.label or "Male"
+        lowered = [name.lower() for name in names]
+        if wanted.lower() not in lowered:
+            raise unknown("CelebA attribute", wanted, names)
+        column = lowered.index(wanted.lower()) + 1
+        labels = {cells[0]: int(cells[column]) > 0 for _, cells in lines}
+    parts, people = (
+        _second_column(folder / name, list(labels))
+        for name in ("list_eval_partition.txt", "identity_CelebA.txt")
+    )
+
+    def rows(part: str) -> Rows:
+        files = [file for file in labels if parts[file] == part]
+        return Rows(
+            images.decode([folder / "img_align_celeba" / file for file in files], reading, side=32),
+            np.array([labels[file] for file in files]),
+            np.array([people[file] for file in files], TEXT),
+        )
+
+    note = f"The label is CelebA's attribute {names[column - 1]}. Its validation part is not used."
+    return Raw(rows("0"), rows("2"), classes=2, named=True, notes=(note,))
+
+
+def _second_column(path: Path, keys: list[str]) -> dict[str, str]:
+    with blame(path):
+        values = {cells[0]: cells[1] for _, cells in _lines(path)}
+        return {key: values[key] for key in keys}
+
+
+def _lines(path: Path) -> list[tuple[int, list[str]]]:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Put it there, from the set's own download.")
+    with blame(path), open_text(path) as file:
+        return [(number, cells) for number, line in enumerate(file, 1) if (cells := line.split())]

@@ -1,0 +1,69 @@
+"""Tells a file's format from its first bytes."""
+
+import re
+import zipfile
+from pathlib import Path
+
+from fedrt.data.files import blame, marked_encoding, open_bytes
+from fedrt.data.formats import plays
+from fedrt.data.formats.delimited import SEPARATORS
+
+_HEAD_BYTES = 1 << 16
+_MAGIC = {
+    "hdf5": rb"\x89HDF\r\n",
+    "parquet": rb"PAR1",
+    "matlab": rb"MATLAB 5",
+    "npy": rb"\x93NUMPY",
+    "idx": rb"\x00\x00\x08[\x01-\x04]",
+    "pickle": rb"\x80[\x02-\x05]",
+    "archive": rb"(?s).{257}ustar",
+    "image": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF",
+    "workbook": rb"\xd0\xcf\x11\xe0",
+    "sqlite": rb"SQLite format 3",
+    "pointer": rb"version https://git-lfs",
+    "page": rb"(?i)\s*<(!doctype|html)",
+}
+_TEXT = {
+    "json": r'\{|\[\s*[\[{"]|//|/\*',
+    "libsvm": r"[-+]?\d+ +\d+:[-+.\d]",
+    "sent140": r'"?[024]"?,"?\d+"?,"?\w{3} \w{3} \d\d \d\d:',
+}
+
+
+def kind_of(path: Path) -> str:
+    with blame(path):
+        with open_bytes(path) as file:
+            head = file.read(_HEAD_BYTES)
+        if head.startswith(b"PK\x03\x04"):
+            return _kind_of_zip(path)
+    if kind := next((kind for kind, magic in _MAGIC.items() if re.match(magic, head)), None):
+        return kind
+    text = head.decode(marked_encoding(head) or "utf-8-sig", "replace").strip()
+    if not text:
+        return "empty"
+    if re.search(r"[\x00-\x08]", text):
+        return "binary"
+    if kind := next((kind for kind, start in _TEXT.items() if re.match(start, text)), None):
+        return kind
+    lines = text.splitlines()
+    # The last line may be cut off, and a title may sit above a table.
+    late = [line for line in lines[:-1] if line.strip()][-8:]
+    is_regular = any(
+        len({line.count(s) or -i for i, line in enumerate(late)}) == 1 for s in SEPARATORS
+    )
+    roles = {role for role, _ in plays.spoken(lines)}
+    return "play" if len(roles) > 1 and not is_regular else "table"
+
+
+def _kind_of_zip(path: Path) -> str:
+    with zipfile.ZipFile(path) as archive:
+        names = archive.namelist()
+        if names == ["data.npy"]:
+            with archive.open(names[0]) as file:
+                if b"'|O'" in file.read(128):
+                    return "pfllib"
+    if all(name.endswith(".npy") and "/" not in name for name in names):
+        return "npz"
+    if any(name.endswith("/data.pkl") for name in names):
+        return "torch"
+    return "workbook" if {"[Content_Types].xml", "mimetype"} & set(names) else "archive"

@@ -1,0 +1,139 @@
+"""What CSV and parquet share: which column is what, and whether its cells are sound."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedrt.base.errors import InputError, unknown
+from fedrt.data.formats import cells
+from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, is_text
+from fedrt.data.reading import Reading
+
+MAX_COLUMNS = 200_000
+LABELS = ("label", "labels", "target", "class", "y", "fine_label", "character")
+_CLIENTS = ("client", "client_id", "writer_id", "character_id")
+_IDENTIFIER = re.compile(
+    r"(?i:|#|no\.?|index|idx|row|key|unnamed: \d+|__index_level_\d+__|(.*[\W_])?(id|uuid|guid)"
+    r"|id[\W_].*|(row|record|serial|case|sample)[\W_]?(no\.?|num|number)"
+    r"|(user|client|customer|patient|row|record|sample|subject)id)|.*[a-z](Id|ID)"
+)
+
+
+@dataclass(frozen=True)
+class Roles:
+    label: str
+    client: str | None
+    features: list[str]
+    categorical: list[str]
+    notes: list[str]
+
+    @property
+    def measured(self) -> list[str]:
+        """The columns that are numbers if their cells allow it."""
+        return [name for name in (*self.features, self.label) if name not in self.categorical]
+
+
+def loose(name: str) -> str:
+    """A column's name without the case and spacing that people vary."""
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+
+
+def assign(header: Collection[str], reading: Reading, place: object) -> Roles:
+    similar: dict[str, list[str]] = {}
+    for name in header:
+        similar.setdefault(loose(name), []).append(name)
+
+    def lookup(name: str) -> str:
+        found = similar.get(loose(name), [])
+        if name in found or len(found) == 1:
+            return name if name in found else found[0]
+        raise unknown(f"column in {place}", name, found or list(header)[:200])
+
+    def usual(names: Iterable[str]) -> list[str]:
+        return [found for name in names for found in similar.get(loose(name), [])]
+
+    labels = [lookup(reading.label)] if reading.label else usual(LABELS)
+    if len(labels) != 1:
+        raise InputError(
+            f"Set data.label to the column of {place} to predict: "
+            f"{', '.join(labels or list(header)[:50])}. The table needs a row of such names."
+        )
+    label = labels[0]
+    clients = [lookup(reading.client)] if reading.client else usual(_CLIENTS)
+    client = next((name for name in clients if name != label or reading.client), None)
+    notes = [] if reading.label else [f"Column '{label}' is the label."]
+    notes += [f"Column '{client}' names the clients."] if client and not reading.client else []
+    taken = {label, client, *map(lookup, reading.ignore or [])}
+    if reading.features:
+        features = list(dict.fromkeys(map(lookup, reading.features)))
+        if label in features:
+            raise InputError(f"'{label}' is the label, so it cannot be in data.features too.")
+    else:
+        identifiers = [n for n in header if n not in taken and _IDENTIFIER.fullmatch(n)]
+        features = [name for name in header if name not in taken and name not in identifiers]
+        notes += [
+            f"Column '{name}' is left out as an identifier. data.features can bring it back."
+            for name in identifiers
+        ]
+    if not features:
+        raise InputError(f"{place} has no column left to learn from. {' '.join(notes)}")
+    return Roles(label, client, features, list(map(lookup, reading.categorical or [])), notes)
+
+
+def build(columns: dict[str, Array], roles: Roles, where: Callable[[int], str]) -> Raw:
+    """`columns` holds numbers where the reader found them. `where` names a row for messages."""
+    labels, owners = targets(columns, roles, where)
+    first = columns[roles.features[0]]
+    inputs: Array | Table
+    if len(roles.features) == 1 and not roles.categorical and _are_sentences(first):
+        inputs = first
+    else:
+        inputs = Table({name: _checked(columns, name, roles, where) for name in roles.features})
+    return Raw(Rows(inputs, labels, owners), named=True, notes=tuple(roles.notes))
+
+
+def targets(
+    columns: dict[str, Array], roles: Roles, where: Callable[[int], str]
+) -> tuple[Array, Array | None]:
+    owners = None
+    if roles.client:
+        owners = columns[roles.client]
+        _refuse(owners == "" if is_text(owners) else np.isnan(owners), roles.client, owners, where)
+    return _checked(columns, roles.label, roles, where), owners
+
+
+def _are_sentences(column: Array) -> bool:
+    return is_text(column) and np.strings.count(column, " ").mean() >= 2
+
+
+def _checked(
+    columns: dict[str, Array], name: str, roles: Roles, where: Callable[[int], str]
+) -> Array:
+    column = columns[name]
+    if name in roles.categorical:
+        return column.astype(TEXT)
+    if not is_text(column):
+        _refuse(~(np.abs(column) <= np.finfo(np.float32).max), name, column, where)
+        return column.astype(np.float64, copy=False)
+    _refuse(cells.missing(column), name, column, where)
+    spellings: dict[str, str] = {}
+    for cell in () if _are_sentences(column) else dict.fromkeys(column.tolist()):
+        if (first := spellings.setdefault(cell.casefold(), cell)) != cell:
+            raise InputError(
+                f"{where(int((column == cell).argmax()))}, has '{cell}' in column '{name}', and "
+                f"an earlier row has '{first}'. Spell them alike, or list the column in "
+                "data.categorical if they differ."
+            )
+    return column
+
+
+def _refuse(bad: Array, name: str, column: Array, where: Callable[[int], str]) -> None:
+    if bad.any():
+        row = int(bad.argmax())
+        raise InputError(
+            f"{where(row)}, has no usable value in column '{name}' ('{column[row]}'; "
+            f"{bad.sum():,} of {len(bad):,} rows). Fill in or drop those rows, "
+            "or list the column in data.ignore."
+        )
