@@ -1,0 +1,107 @@
+"""Compiles a kernel on first use, keeps it in the host's cache, and calls it."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+
+from torch import Tensor
+
+from fedrt.base.cache import cache_folder
+
+SOURCES = Path(__file__).parent
+# No -ffast-math: sums keep their written order, so results repeat and NaN stays NaN.
+FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-strict-aliasing", "-fPIC")
+# By the values of `Status` in vector.h.
+FAILURES = {
+    1: (MemoryError, "A kernel ran out of memory."),
+    2: (IndexError, "A row number or a class label is out of range."),
+}
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+class Library:
+    """The functions of one C file, with `constants` defined as macros."""
+
+    def __init__(self, name: str, **constants: int) -> None:
+        self._functions = _load(_compiler(), name, tuple(constants.items()))
+
+    def call(self, function: str, *arguments: Tensor | int | None) -> None:
+        """Every parameter of a kernel is a pointer or a long, so each travels as one word."""
+        words = [ctypes.c_void_p(a.data_ptr() if isinstance(a, Tensor) else a) for a in arguments]
+        if status := getattr(self._functions, function)(*words):
+            kind, message = FAILURES[status]
+            raise kind(message)
+
+
+def obstacle() -> str | None:
+    """Why kernels cannot run on this host, or None if they can."""
+    try:
+        Library("step")
+    except CompileError as error:
+        return str(error)
+    return None
+
+
+def _compiler() -> str:
+    return os.environ.get("CC") or "cc"
+
+
+@functools.cache
+def _load(compiler: str, name: str, constants: tuple[tuple[str, int], ...]) -> ctypes.CDLL:
+    source = SOURCES / f"{name}.c"
+    macros = [f"-D{key.upper()}={value:d}" for key, value in constants]
+    texts = [path.read_text() for path in (source, *sorted(SOURCES.glob("*.h")))]
+    key = repr((compiler, _target(compiler), FLAGS, macros, texts))
+    folder = cache_folder("kernels")
+    path = folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
+    try:
+        if not path.exists() or not _loads(path):
+            folder.mkdir(parents=True, exist_ok=True)
+            # Workers that start together each build their own copy, and renaming is atomic.
+            with tempfile.TemporaryDirectory(dir=folder) as private:
+                built = Path(private) / path.name
+                _run(compiler, *FLAGS, *macros, "-shared", str(source), "-o", str(built), "-lm")
+                built.replace(path)
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise CompileError(
+            f"kernels cannot be kept in {folder} ({error}); set FEDRT_CACHE to another folder"
+        ) from error
+
+
+def _loads(path: Path) -> bool:
+    try:
+        ctypes.CDLL(str(path))
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _target(compiler: str) -> str:
+    """The predefined macros, which name the compiler's version and the processor's features."""
+    return _run(compiler, "-dM", "-E", "-x", "c", os.devnull)
+
+
+def _run(compiler: str, *arguments: str) -> str:
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    remedy = "install GCC or Clang, or name one in CC"
+    try:
+        command = [*shlex.split(compiler), native, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except (OSError, ValueError) as error:
+        raise CompileError(f"there is no C compiler '{compiler}'; {remedy}") from error
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[0])
+        raise CompileError(f"the C compiler '{compiler}' failed ({cause}); {remedy}")
+    return done.stdout
