@@ -1,11 +1,13 @@
 """Turns a table's columns into features, with statistics from the training rows alone."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from fedrt.base.errors import InputError
 from fedrt.data.arrays import Encoded
+from fedrt.data.formats.tables import loose
 from fedrt.data.labels import number_names
 from fedrt.data.raw import Array, Table, is_text
 from fedrt.data.reading import Reading
@@ -14,13 +16,15 @@ MAX_CATEGORIES = 1000
 MAX_FEATURE_BYTES = 32 << 30
 # With fewer rows than this, any column can look like an identifier by chance.
 _ENOUGH_ROWS = 8
+_DATE = re.compile(r"\d{1,4}[-/. ]+(\d\d?|[A-Za-z]{3,9})[-/. ]+\d{1,4}|[A-Za-z.]{3,9} \d\d?, \d{4}")
 
 
 def encode(train: Table, test: Table, reading: Reading, place: str) -> Encoded:
     notes = []
     plans: list[dict[str, Any]] = []
     for name, column in train.columns.items():
-        if not reading.features and (reason := _identifies_rows(column)):
+        insisted = reading.features or loose(name) in map(loose, reading.categorical or [])
+        if not insisted and (reason := _identifies_rows(column)):
             notes.append(f"Column '{name}' is left out: {reason}. data.features can bring it back.")
         elif is_text(column):
             categories = number_names(column)[1]
@@ -47,6 +51,8 @@ def encode(train: Table, test: Table, reading: Reading, place: str) -> Encoded:
                 )
     if not plans:
         raise InputError(f"{place} has no column left to learn from. {' '.join(notes)}")
+    used = ", ".join(plan["name"] for plan in plans[:20]) + (", ..." if len(plans) > 20 else "")
+    notes.append(f"The features come from {len(plans):,} columns: {used}.")
     both = [_apply(plans, table, place) for table in (train, test)]
     if reading.shape:
         width = both[0].shape[1]
@@ -63,6 +69,8 @@ def _distinct_integers(column: Array) -> bool:
 
 def _identifies_rows(column: Array) -> str | None:
     if is_text(column):
+        if all(_DATE.match(cell) for cell in set(column.tolist())):
+            return "it holds dates"
         nearly_unique = len(set(column.tolist())) > max(_ENOUGH_ROWS - 1, 0.8 * len(column))
         return "nearly every row has its own text" if nearly_unique else None
     if not _distinct_integers(column):

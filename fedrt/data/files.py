@@ -24,7 +24,7 @@ _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
 
 @contextmanager
 def blame(place: object) -> Iterator[None]:
-    """Each library has its own errors for a damaged file. Here they all become one that names it."""
+    """Each library has its own errors for a damaged file. Here they become one that names it."""
     try:
         yield
     except InputError:

@@ -41,6 +41,15 @@ def as_values(labels: Array, place: str) -> Array:
     return labels.reshape(len(labels), -1).astype(np.float64)
 
 
+def refuse_measurements(labels: Array, place: str) -> None:
+    """Whole numbers such as prices would otherwise become a class for nearly every example."""
+    if labels.dtype.kind == "f" and (count := len(np.unique(labels))) > max(100, labels.size / 3):
+        raise InputError(
+            f"The {len(labels):,} labels of {place} take {count:,} values, so they look like "
+            "measurements. For regression, set loss=mse. For classes, set data.target=classes."
+        )
+
+
 def as_classes(labels: Array, fixed: int | None, place: str) -> tuple[Array, list[Any]]:
     """Classes from 0, and the label that each stands for. `fixed` is how many the set has."""
     names: list[Any]

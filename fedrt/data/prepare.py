@@ -22,6 +22,8 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
     notes = list(raw.notes)
     if raw.test is not None:
         parts.append(_checked(raw.test, f"The test {{}} of {place}"))
+        if reading.test_fraction:
+            notes.append("The data has its own test split, so data.test_fraction is not used.")
         # A test set may belong to no client.
         first = replace(parts[0], owners=None) if parts[1].owners is None else parts[0]
         require_alike(first, parts[1], f"The training part of {place}", "its test part")
@@ -33,6 +35,8 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
     if reading.target == "values" or (reading.target == "auto" and is_value):
         found = labels.as_values(found, place)
     else:
+        if reading.target == "auto":
+            labels.refuse_measurements(found, place)
         found, names = labels.as_classes(found, raw.classes or known.classes, place)
         if names != list(range(len(names))):
             listed = ", ".join(map(str, names[:10])) + (", ..." if len(names) > 10 else "")

@@ -1,6 +1,7 @@
 """Reads numbers from a table's cells as spreadsheets in any country write them."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,13 +34,24 @@ class Readings:
         return {style for style, cells in evidence.items() if cells.any()}
 
 
-def plain(cells: Array) -> Array | None:
-    """The column as numbers, if Python reads every cell as one."""
+def plain(cells: Array) -> tuple[Array, set[str]] | None:
+    """The quick way, for bare numbers that read only one way: them, and their decimal mark."""
+    if (np.strings.find(cells, "_") >= 0).any():
+        return None
+    marks = {
+        style: np.strings.find(cells, mark) for style, mark in (("point", "."), ("comma", ","))
+    }
+    used = {style for style, places in marks.items() if (places >= 0).any()}
+    for style in used:
+        # With three digits after it every time, the mark may group thousands.
+        grouping = (np.strings.str_len(cells) - marks[style] == 4) | (marks[style] < 0)
+        if len(used) > 1 or (grouping.all() and not np.strings.startswith(cells, "0").any()):
+            return None
     try:
-        values = cells.astype(np.float64)
+        pointed = np.strings.replace(cells, ",", ".") if "comma" in used else cells
+        return pointed.astype(np.float64), used
     except ValueError:
         return None
-    return None if (np.strings.find(cells, "_") >= 0).any() else values
 
 
 def both_ways(cells: Array) -> Readings:
@@ -57,7 +69,8 @@ def missing(cells: Array) -> Array:
 def _number(cell: str, style: str) -> float:
     if len(cell) > 64:
         return np.nan
-    text = cell.replace("−", "-").removeprefix("'").removeprefix('="').removesuffix('"')
+    text = unicodedata.normalize("NFKC", cell).replace("−", "-")
+    text = text.removeprefix("'").removeprefix('="').removesuffix('"')
     if text.startswith("(") and text.endswith(")"):
         text = "-" + text[1:-1]
     elif text.endswith("-"):

@@ -5,8 +5,11 @@ import itertools
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,11 +24,12 @@ MAX_TITLE_LINES = 100
 _BLOCK_CELLS = 1 << 18
 # Flower's Shakespeare, in which spaces at the edge of a cell count.
 _WINDOWS_HEADER = ["character_id", "x", "y"]
+_TOTALS = ("total", "totals", "total:", "grand total", "sum", "mean", "average")
 _UNSEEN = " \t\r\n\xa0\u202f\ufeff\u200b\x1a"
 
 
 def read(path: Path, reading: Reading) -> Raw:
-    separator, header_line, header = _find_header(path, reading)
+    separator, header_line, header, _ = _find_header(path, reading)
     named = [name for name in header if name]
     if twice := [name for name, count in Counter(named).items() if count > 1]:
         raise InputError(
@@ -46,6 +50,10 @@ def read(path: Path, reading: Reading) -> Raw:
     if header == _WINDOWS_HEADER and plays.are_windows(grid[1].tolist(), grid[2].tolist()):
         return replace(plays.from_windows(grid[1].tolist(), grid[2].tolist(), grid[0]), named=True)
 
+    summing = [name for name in header if columns[name][-1].strip().lower() in _TOTALS]
+    if any((columns[name] == columns[name][-1]).sum() == 1 for name in summing):
+        raise InputError(f"{path}, line {lines[-1]}, sums up the rows above it. Delete it.")
+
     def where(row: int) -> str:
         return f"{path}, line {lines[row]}"
 
@@ -63,7 +71,7 @@ def _tidy(row: list[str]) -> list[str]:
 
 def _composed(column: Array) -> Array:
     return np.array(
-        [unicodedata.normalize("NFC", " ".join(c.split())) for c in column.tolist()], TEXT
+        [" ".join(unicodedata.normalize("NFKC", c).split()) for c in column.tolist()], TEXT
     )
 
 
@@ -86,28 +94,49 @@ def _records(
             ) from error
 
 
-def _find_header(path: Path, reading: Reading) -> tuple[str, int, list[str]]:
-    """The widest row near the top that names the label. Failing that, the widest."""
-    wanted = set(map(tables.loose, [reading.label] if reading.label else tables.LABELS))
+class _Header(NamedTuple):
+    separator: str
+    line: int
+    names: list[str]
+    width: int
+    """The number of cells that are not empty."""
+
+
+def _find_header(path: Path, reading: Reading) -> _Header:
+    """The first full row that names the label. Failing that, the first full row."""
     with open_text(path) as file:
         top = list(itertools.islice(file, MAX_TITLE_LINES))
-    candidates = []
-    for separator in SEPARATORS:
-        for line, text in enumerate(top, 1):
-            names = _tidy(next(csv.reader([text], delimiter=separator, skipinitialspace=True), []))
-            width = sum(map(bool, names))
-            if width > tables.MAX_COLUMNS:
-                raise InputError(f"{path} has over {tables.MAX_COLUMNS:,} columns. Use .npz.")
-            if width > 1:
-                has_label = not wanted.isdisjoint(map(tables.loose, names))
-                candidates.append((has_label, width, -line, separator, names))
-    if not candidates:
+    rows = []
+    for line, text in enumerate(top, 1):
+        for separator in (mark for mark in SEPARATORS if mark in text):
+            with suppress(csv.Error):
+                names = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+                if len(names) > tables.MAX_COLUMNS:
+                    raise InputError(f"{path} has over {tables.MAX_COLUMNS:,} columns. Use .npz.")
+                width = sum(bool(name.strip(_UNSEEN)) for name in names)
+                rows += [_Header(separator, line, names, width)] if width > 1 else []
+    if not rows:
         raise InputError(
             f"{path} is text, but no table with cells parted by commas, semicolons, tabs or bars, "
             "no LEAF JSON, and no play with SPEAKER: lines. Check data.path."
         )
-    *_, line, separator, names = max(candidates, key=lambda candidate: candidate[:3])
-    return separator, -line, names
+    wanted = set(map(tables.loose, [reading.label] if reading.label else tables.LABELS))
+    header = None
+    for row in rows:
+        if not wanted.isdisjoint(map(tables.loose, _tidy(row.names))):
+            alike = [other for other in rows if other.separator == row.separator]
+            is_title = row.width * 2 <= median(other.width for other in alike)
+            # Below a full row, a cell such as "y" is a value rather than a name.
+            is_data = any(
+                other.line < row.line and other.width >= row.width - (not other.names[0])
+                for other in alike
+            )
+            if not is_title and (reading.label or not is_data):
+                header = row
+                break
+    full = max(row.width for row in rows) - 1
+    header = header or next(row for row in rows if row.width >= full)
+    return header._replace(names=_tidy(header.names))
 
 
 def _grid(path: Path, separator: str, header_line: int, header: list[str]) -> tuple[Array, Array]:
@@ -148,23 +177,22 @@ def _numbers(
 ) -> dict[str, Array]:
     """The columns that hold numbers, all read with one decimal mark."""
     numbers, spelt = {}, {}
+    proven: set[str] = set()
     for name, column in columns.items():
-        values = cells.plain(column)
-        # Where a comma does not part the cells, 1.234 may be a thousand and more.
-        sure = decimal == "point" or (decimal is None and separator == ",")
-        if values is not None and (sure or (np.strings.find(column, ".") < 0).all()):
-            numbers[name] = values
+        if (quick := cells.plain(column)) and (not decimal or quick[1] <= {decimal}):
+            numbers[name] = quick[0]
+            proven |= quick[1]
             continue
         readings = cells.both_ways(column)
         is_number = ~(np.isnan(readings.point) & np.isnan(readings.comma))
         if is_number.sum() * 2 >= max(1, (~cells.missing(column)).sum()):
             spelt[name] = readings
-    proven = {style for readings in spelt.values() for style in readings.proves}
-    if any((values != np.floor(values)).any() for values in numbers.values()):
-        proven.add("point")
+            proven |= readings.proves
     for name, readings in spelt.items():
         column = columns[name]
         styles = {decimal} if decimal else readings.proves or proven
+        if separator == "," and not styles and (np.strings.find(column, ",") < 0).all():
+            styles = {"point"}  # Where commas part the cells, 1.234 is no thousand.
         if len(styles) != 1 and (differs := np.abs(readings.point - readings.comma) > 0).any():
             row = int(differs.argmax())
             raise InputError(

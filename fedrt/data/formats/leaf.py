@@ -23,13 +23,13 @@ def read(path: Path, reading: Reading) -> Raw:
     users = content.get("user_data") if isinstance(content, dict) else None
     if not isinstance(users, dict) or not users:
         raise InputError(
-            f'{path} is JSON, but lacks LEAF\'s "user_data": {{client: {{"x": [...], "y": [...]}}}}.'
+            f'{path} lacks LEAF\'s "user_data": {{client: {{"x": [...], "y": [...]}}}}.'
             " Save other data as a table or as .npz."
         )
     listed = content.get("users")
-    absent = [u for u in listed if str(u) not in users] if isinstance(listed, list) else []
-    if absent:
-        raise InputError(f"{path} lists user '{absent[0]}' but has no data for it. Add or drop it.")
+    if isinstance(listed, list) and len(set(map(str, listed))) > len(users):
+        absent = next(user for user in listed if str(user) not in users)
+        raise InputError(f"{path} lists user '{absent}' but has no data for it. Add or drop it.")
     names = sorted(users, key=natural_order)
     places = [f"{path}, user '{name}'" for name in names]
     parts = [_user(users.pop(n), n, p, path, reading) for n, p in zip(names, places, strict=True)]

@@ -44,13 +44,14 @@ def spoken(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
     tidy = [" ".join(unicodedata.normalize("NFC", line).split()) for line in lines]
     has_paragraphs = "" in "\n".join(tidy).strip().split("\n")
     role, previous = "", ""
-    for line in tidy:
+    for line, following in zip(tidy, [*tidy[1:], ""], strict=False):
         speech = line
         if match := _SPEAKER.fullmatch(line):
             name, rest = match[1], match[2] or ""
             is_name = all(not word[0].islower() or word in _PARTICLES for word in name.split())
             # Verse may end in a colon too, but not at the head of a paragraph or in capitals.
             heads_paragraph = not previous or not (has_paragraphs or rest)
+            is_name |= bool(has_paragraphs and following and not rest and name.count(" ") < 3)
             if (name.isupper() and len(name) > 1) or (is_name and heads_paragraph):
                 role, speech = name.upper(), rest
         if role and speech:
@@ -70,9 +71,12 @@ def from_speeches(speeches: Mapping[str, Sequence[str]], place: object) -> Raw:
     text = _encode("".join(texts.values()))
     owners = np.repeat(np.array(list(texts), TEXT), counts)
     raw = as_raw(Rows(Windows(text, starts, WIDTH), text[starts + WIDTH], owners))
+    notes = []
     if short := len(speeches) - len(texts):
-        return replace(raw, notes=(f"{short} roles say too little for one window.",))
-    return raw
+        notes.append(f"{short} roles are left out, as they say too little for one window.")
+    if unknown := np.count_nonzero(text == UNKNOWN):
+        notes.append(f"{unknown:,} of {len(text):,} characters are not among LEAF's 80 symbols.")
+    return replace(raw, notes=tuple(notes))
 
 
 def are_windows(inputs: Sequence[object], labels: Sequence[object]) -> bool:

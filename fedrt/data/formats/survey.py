@@ -4,11 +4,12 @@ import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from fedrt.base.cache import cache_folder
 from fedrt.base.errors import InputError
-from fedrt.data.catalog import Known
+from fedrt.data.catalog import SETS, Known
 from fedrt.data.files import blame, children
 from fedrt.data.formats import (
     archives,
@@ -97,7 +98,7 @@ _REFUSALS = {
     "sqlite": "is a SQLite database. Use TFF's HDF5 release, or export a table as CSV",
     "pointer": "is a Git LFS pointer, not the data. Run `git lfs pull`",
     "page": "is a web page, not the data. Download the file again",
-    "binary": "is in no format that fedrt reads. Save it as .npz, CSV or parquet",
+    "binary": "is neither plain text nor a known binary format. Save it as .npz, CSV or parquet",
 }
 # Folders that are known by one file's name: the reader, and all that it reads.
 _LAYOUTS = {
@@ -127,6 +128,9 @@ def locate(path: Path, name: str, known: Known) -> list[Path]:
         files = [path / remote.name for remote in known.remotes]
         if files and all(file.is_file() for file in files):
             return files
+        for other, theirs in SETS.items():
+            if any((path / place).is_dir() for place in theirs.places):
+                raise InputError(f"{path} holds {other}, but not {name}. Check data.path.")
     return [path]
 
 
@@ -140,7 +144,7 @@ def survey(entries: list[Path], reading: Reading, depth: int = MAX_DEPTH) -> Fou
             raise InputError(f"{entries[0]} holds no data. Check the path.")
         for marker, (read, pattern) in _LAYOUTS.items():
             if (entries[0] / marker).is_file():
-                return Found(sorted(entries[0].glob(pattern)), lambda: read(entries[0], reading))  # noqa: B023
+                return Found(sorted(entries[0].glob(pattern)), partial(read, entries[0], reading))
         return survey(inside, reading, depth - 1)
     if found := _by_split(entries, reading, depth):
         return found

@@ -17,6 +17,7 @@ _CLIENTS = ("client", "client_id", "writer_id", "character_id")
 _IDENTIFIER = re.compile(
     r"(?i:|#|no\.?|index|idx|row|key|unnamed: \d+|__index_level_\d+__|(.*[\W_])?(id|uuid|guid)"
     r"|id[\W_].*|(row|record|serial|case|sample)[\W_]?(no\.?|num|number)"
+    r"|(.*[\W_])?(date|datetime|timestamp)([\W_].*)?"
     r"|(user|client|customer|patient|row|record|sample|subject)id)|.*[a-z](Id|ID)"
 )
 
@@ -74,7 +75,7 @@ def assign(header: Collection[str], reading: Reading, place: object) -> Roles:
         identifiers = [n for n in header if n not in taken and _IDENTIFIER.fullmatch(n)]
         features = [name for name in header if name not in taken and name not in identifiers]
         notes += [
-            f"Column '{name}' is left out as an identifier. data.features can bring it back."
+            f"Column '{name}' is left out as an id or a date. data.features can bring it back."
             for name in identifiers
         ]
     if not features:
@@ -101,6 +102,8 @@ def targets(
     if roles.client:
         owners = columns[roles.client]
         _refuse(owners == "" if is_text(owners) else np.isnan(owners), roles.client, owners, where)
+        if is_text(owners) and roles.client not in roles.categorical:
+            _require_one_spelling(owners, roles.client, where)
     return _checked(columns, roles.label, roles, where), owners
 
 
@@ -118,15 +121,19 @@ def _checked(
         _refuse(~(np.abs(column) <= np.finfo(np.float32).max), name, column, where)
         return column.astype(np.float64, copy=False)
     _refuse(cells.missing(column), name, column, where)
+    _require_one_spelling(column, name, where)
+    return column
+
+
+def _require_one_spelling(column: Array, name: str, where: Callable[[int], str]) -> None:
     spellings: dict[str, str] = {}
-    for cell in () if _are_sentences(column) else dict.fromkeys(column.tolist()):
-        if (first := spellings.setdefault(cell.casefold(), cell)) != cell:
+    for cell in dict.fromkeys(column.tolist()):
+        if (first := spellings.setdefault(cell.casefold().rstrip("."), cell)) != cell:
             raise InputError(
                 f"{where(int((column == cell).argmax()))}, has '{cell}' in column '{name}', and "
                 f"an earlier row has '{first}'. Spell them alike, or list the column in "
                 "data.categorical if they differ."
             )
-    return column
 
 
 def _refuse(bad: Array, name: str, column: Array, where: Callable[[int], str]) -> None:
