@@ -1,6 +1,7 @@
 """Models that are defined elsewhere: users' own and torchvision's."""
 
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -28,7 +29,7 @@ class UserModel(Model):
             if not isinstance(made, nn.Module):
                 raise self._not_a_module(made)
             # A factory too may hand out one module each time, which training must not change.
-            return copy.deepcopy(made).cpu()
+            return _copy(made).cpu()
         except InputError:
             raise
         except Exception as error:
@@ -40,13 +41,14 @@ class UserModel(Model):
 
     def _call(self, factory: Callable[..., Any], dataset: Dataset) -> Any:
         facts = _facts(dataset)
+        bound = factory.keywords if isinstance(factory, functools.partial) else {}
         positional, named = [], {}
         for name, parameter in inspect.signature(factory).parameters.items():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
             optional = parameter.default is not parameter.empty
             value = facts.get(name, parameter.default)
-            if optional and name not in _OVERRIDE_DEFAULTS:
+            if name in bound or (optional and name not in _OVERRIDE_DEFAULTS):
                 value = parameter.default
             if value is parameter.empty:
                 raise InputError(
@@ -62,9 +64,19 @@ class UserModel(Model):
 
     def _not_a_module(self, found: Any) -> InputError:
         return InputError(
-            f"The {self._label} gives a {type(found).__name__}. "
+            f"The {self._label} gives an object of type {type(found).__name__}. "
             "Name a torch.nn.Module, its class, or a function that returns one."
         )
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    # Lazy buffers cannot be deep-copied, so the copy is handed new ones.
+    fresh = {
+        id(buffer): nn.UninitializedBuffer(dtype=buffer.dtype)
+        for buffer in module.buffers()
+        if nn.parameter.is_lazy(buffer)
+    }
+    return copy.deepcopy(module, fresh)
 
 
 # Other names, such as `channels=64`, may well mean a hidden size when they have a default.

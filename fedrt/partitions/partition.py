@@ -56,7 +56,7 @@ class Listed(Partition):
         self.clients = len(self.train)
         self.empty = frozenset(np.flatnonzero(self.train.sizes == 0).tolist())
         self.unlabelled = np.array(unlabelled, dtype=np.int64)
-        self.notes = tuple(notes)
+        self.notes = tuple(dict.fromkeys(notes))
 
     def rows(self, client: int, split: Split) -> Ints:
         if not 0 <= client < self.clients:

@@ -83,7 +83,7 @@ def _figure(partition: Partition, dataset: Dataset) -> "Figure":
     # White means none, and the square root keeps a handful of examples visible beside thousands.
     image = grid.imshow(
         np.ma.masked_equal(counts.T, 0),
-        cmap=colormaps["viridis_r"].with_extremes(bad="white"),
+        cmap=colormaps["YlGnBu"].with_extremes(bad="white"),
         norm=PowerNorm(0.5, vmin=0, vmax=max(counts.max(), 1)),
         aspect="auto",
         interpolation="nearest",
@@ -94,6 +94,7 @@ def _figure(partition: Partition, dataset: Dataset) -> "Figure":
     ticks = range(0, len(clients), -(-len(clients) // MAX_LISTED))
     names = [_short_name(partition, clients[tick]) for tick in ticks]
     grid.set_xticks(ticks, names, parse_math=False, rotation=90 * (max(map(len, names)) > 3))
+    grid.tick_params(labelsize="small")
     return figure
 
 
