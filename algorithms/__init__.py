@@ -1,0 +1,1 @@
+"""The built-in methods. A file is named as `algorithm=` names it, and its class likewise."""

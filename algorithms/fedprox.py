@@ -1,0 +1,18 @@
+"""FedProx (Li et al., 2020, "Federated Optimization in Heterogeneous Networks").
+
+FedAvg with μ(y − w) added to each gradient, where w is the model as downloaded.
+"""
+
+from pydantic import NonNegativeFloat
+
+from fedrt import Device, FedAvg, Pull, Trained, Weights
+
+
+class FedProx(FedAvg):
+    """A proximal term keeps each client near the global model."""
+
+    mu: NonNegativeFloat = 0.001
+    """The strength of the proximal term."""
+
+    async def train(self, device: Device, model: Weights) -> Trained[Pull]:
+        return await device.train(model, Pull(model, self.mu))
