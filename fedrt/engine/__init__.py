@@ -1,0 +1,1 @@
+"""Local training: one loop, on a sequential network (the reference) or a stacked one."""

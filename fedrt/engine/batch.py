@@ -1,0 +1,98 @@
+"""What a step rule is handed: one step's batch for all the clients that are still training."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from fedrt.engine.context import Context
+from fedrt.engine.plan import Shape
+from fedrt.plugin.layout import Layout
+from fedrt.plugin.rules import Batch, Output
+from fedrt.plugin.weights import Weights
+
+if TYPE_CHECKING:
+    from fedrt.engine.training import Stack
+
+
+class StackBatch(Batch):
+    def __init__(self, stack: "Stack", shape: Shape, index: int) -> None:
+        self.stack, self.index = stack, index
+        self.clients, self.width = shape.clients, shape.widths[index]
+        self.ragged = shape.ragged[index]
+        self.lr = stack.local.lr
+        self.following = []
+        self.first: StackOutput | None = None
+        self.examples = self._now(stack.plan.examples)[:, : self.width].flatten()
+        self.rows = stack.rows.index_select(0, self.examples)
+        # Each row's share of its client's mean loss: 0 for padding.
+        self.shares = self._now(stack.shares)[:, : self.width]
+
+    @cached_property
+    def inputs(self) -> Tensor:
+        jitter = self.stack.plan.jitter
+        if jitter is not None:
+            jitter = self._now(jitter)[:, : self.width].flatten(0, 1)
+        return self.stack.table.inputs(self.rows, jitter)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self.stack.table.labels.index_select(0, self.rows)
+
+    @cached_property
+    def extras(self) -> Tensor:
+        if self.stack.extras is None:
+            raise ValueError("The rule reads batch.extras, so pass extras= to device.train.")
+        return self.stack.extras.index_select(0, self.examples)
+
+    def forward(self, model: Weights) -> Output:
+        with torch.enable_grad():
+            output = StackOutput(self, model, training=True)
+        self.first = self.first or output
+        return output
+
+    def predict(self, model: Weights) -> Output:
+        with torch.no_grad():
+            return StackOutput(self, model, training=False)
+
+    def descend(self, model: Weights, gradient: Weights) -> None:
+        self.stack.optimizer(model).descend(model, gradient)
+
+    def context(self, training: bool) -> Context:
+        real = self.shares > 0 if self.ragged else None
+        return Context(self.clients, self.width, training, real, self._now(self.stack.plan.keys))
+
+    def _now(self, planned: Tensor) -> Tensor:
+        # The cursor is a tensor so that a CUDA graph, when replayed, moves on through the plan.
+        return planned.index_select(0, self.stack.cursor)[0, self.index, : self.clients]
+
+
+class StackOutput(Output):
+    def __init__(self, batch: StackBatch, model: Weights, training: bool) -> None:
+        stack = batch.stack
+        self.engine, self.labels, self.shares = stack.engine, batch.labels, batch.shares
+        self.context = batch.context(training)
+        self.trainable: Layout = stack.trainable(model.layout)
+        self.tensors = stack.bind(model)
+        self.logits, self.features = stack.engine.forward(
+            model.architecture, self.tensors, batch.inputs, self.context
+        )
+
+    @cached_property
+    def loss(self) -> Tensor:
+        return self.engine.loss(self.logits, self.labels, self.context)
+
+    def gradient(self, loss: Tensor | None = None) -> Weights:
+        loss = self.loss if loss is None else loss
+        if loss.shape != self.labels.shape[:1]:
+            raise ValueError(
+                f"A rule's loss must have one value for each of the {len(self.labels)} examples, "
+                f"but has shape {list(loss.shape)}. Use reduction='none'."
+            )
+        leaves = [tensor for tensor in self.tensors if tensor.requires_grad]
+        with torch.enable_grad():
+            total = loss.to(self.shares).dot(self.shares.flatten())
+        parts = torch.autograd.grad(total, leaves, materialize_grads=True)
+        clients = self.context.clients
+        return Weights(self.trainable, torch.cat([p.reshape(clients, -1) for p in parts], dim=1))

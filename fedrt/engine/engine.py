@@ -1,0 +1,162 @@
+"""A process's means to train and evaluate: the data, the architectures and the loss."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedrt.base.errors import InputError
+from fedrt.base.streams import derive, seed_torch, seeded
+from fedrt.data.dataset import Dataset
+from fedrt.engine.architecture import PROBE_WIDTH, Architecture
+from fedrt.engine.context import Context
+from fedrt.engine.feed import Feed, Rows
+from fedrt.engine.graphs import CudaGraphs
+from fedrt.engine.losses import Loss
+from fedrt.engine.options import EngineOptions
+from fedrt.engine.plan import draw
+from fedrt.engine.tracing import Unstackable
+from fedrt.engine.training import Stack, Training
+from fedrt.plugin.device import Predictions, Trained
+from fedrt.plugin.rules import Rule
+from fedrt.plugin.weights import Weights
+
+EVALUATION_BATCH = 125
+
+Builder = Callable[[str], tuple[nn.Module, list[str]]]
+"""From an architecture's name, empty for the run's model, to a new module and its head's layers."""
+
+
+class Engine:
+    def __init__(
+        self,
+        options: EngineOptions,
+        dataset: Dataset,
+        build: Builder,
+        loss: Any,
+        seed: int,
+        device: torch.device,
+        bfloat16: bool = False,
+    ) -> None:
+        self.options, self.dataset, self.build = options, dataset, build
+        self.seed, self.device, self.bfloat16 = seed, device, bfloat16
+        self.obstacles: dict[str, str] = {}
+        """For each architecture that runs sequentially against the options, why."""
+        self._architectures = {"": self._construct("")}
+        self._examined: set[str] = set()
+        self.dtype = self._architectures[""].layout.entries[0].dtype
+        self.training_data = Feed(dataset, dataset.train, device, self.dtype)
+        self.graphs = CudaGraphs() if device.type == "cuda" else None
+        self.loss = Loss(loss)
+        inputs, labels = self._sample()
+        with torch.no_grad(), seeded("probe"):
+            self.loss.fit(self.architecture("").module.eval()(inputs), labels)
+        self.architecture("").module.train()
+
+    @cached_property
+    def test_data(self) -> Feed:
+        return Feed(self.dataset, self.dataset.test, self.device, self.dtype)
+
+    def architecture(self, name: str) -> Architecture:
+        if name not in self._examined:
+            self._architectures[name] = self._architectures.get(name) or self._construct(name)
+            self._examined.add(name)
+            if self.options.name != "sequential":
+                self._stack(name)
+        return self._architectures[name]
+
+    def new_model(self, name: str, *key: int | str) -> Weights:
+        with seeded(self.seed, "model", name, *key):
+            module, _ = self.build(name)
+        layout = self.architecture(name).layout
+        return Weights.of(module.to(self.device), layout)
+
+    def train(self, trainings: Sequence[Training]) -> list[Trained[Rule]]:
+        """Runs those of one kind together where their architectures allow it."""
+        results = {training: training.untouched() for training in trainings}
+        stacks: dict[Hashable, list[Training]] = defaultdict(list)
+        for training in sorted(trainings, key=lambda training: -training.steps):
+            if training.steps:
+                stacks[training.kind if self._stacks(training) else training].append(training)
+        for members in stacks.values():
+            # For random operators other than dropout, which only the sequential network has.
+            seed_torch(derive(*members[0].key, members[0].progress["epochs"], "operators"))
+            stack = Stack(self, members)
+            if self.graphs and self._stacks(members[0]) and not self.loss.reduces:
+                self.graphs.run(stack.step, stack.plan.shapes)
+            else:
+                for shape in stack.plan.shapes:
+                    stack.step(shape)
+            results |= zip(members, stack.results(), strict=True)
+        return [results[training] for training in trainings]
+
+    @torch.no_grad()
+    def predict(self, model: Weights, feed: Feed, rows: Rows) -> Predictions:
+        stacked = model.like(model.flat.to(self.device)[None])
+        tensors = self.architecture(model.architecture).bind(stacked, None)
+        table, places = feed.open(rows)
+        labels = table.labels[places]
+        if not len(rows):
+            empty = stacked.flat.new_empty(0, self.dataset.outputs)
+            return Predictions(empty, empty[:, 0], labels)
+        batches = [
+            self.forward(
+                model.architecture, tensors, table.inputs(own), Context(1, len(own), False)
+            )
+            for own in places.split(EVALUATION_BATCH)
+        ]
+        logits = torch.cat([logits for logits, _ in batches])
+        return Predictions(logits, self.loss(logits, labels, Context(1, len(rows), False)), labels)
+
+    def forward(
+        self, name: str, tensors: Sequence[Tensor], inputs: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor]:
+        if not self.bfloat16:
+            return self.architecture(name).run(tensors, inputs, context)
+        # Autocast's cache would hold on to the weights of an earlier step.
+        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False):
+            logits, features = self.architecture(name).run(tensors, inputs, context)
+        return logits.to(self.dtype), features.to(self.dtype)
+
+    def batches(self, training: Training) -> Iterator[tuple[Tensor, Tensor]]:
+        if not training.steps:
+            return
+        table, places = self.training_data.open(training.rows)
+        draws = draw(self.dataset, len(places), training.local, training.key, 1, 0)
+        for step, size in enumerate(draws.sizes[:, 0]):
+            rows = places[draws.examples[step, 0, :size]]
+            jitter = None if draws.jitter is None else draws.jitter[step, 0, :size]
+            moves = None if jitter is None else torch.from_numpy(jitter).to(self.device)
+            yield table.inputs(rows, moves), table.labels[rows]
+
+    def _construct(self, name: str) -> Architecture:
+        with seeded(self.seed, "model", name):
+            module, head = self.build(name)
+        types = {p.dtype for p in module.parameters() if p.requires_grad}
+        if types not in ({torch.float32}, {torch.float64}):
+            found = ", ".join(sorted(map(str, types))) or "none"
+            raise InputError(
+                f"A model needs trainable parameters, all float32 or all float64; it has {found}."
+            )
+        return Architecture(module.to(self.device), name, head)
+
+    def _stack(self, name: str) -> None:
+        try:
+            self._architectures[name].stack(self._sample()[0])
+        except Unstackable as reason:
+            self.obstacles[name] = str(reason)
+            if name:
+                warnings.warn(f"{name} runs sequentially, because it {reason}.", stacklevel=1)
+
+    def _stacks(self, training: Training) -> bool:
+        models = [value for value in training.operands.values() if isinstance(value, Weights)]
+        return all(self.architecture(model.architecture).stacks for model in models)
+
+    def _sample(self) -> tuple[Tensor, Tensor]:
+        rows = np.linspace(0, len(self.dataset.train) - 1, 2 * PROBE_WIDTH).astype(np.int64)
+        return self.training_data.read(rows)

@@ -1,0 +1,49 @@
+"""SGD, Adam and AdamW as PyTorch defines them, on a stack's flat weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedrt.plugin.local import Local
+from fedrt.plugin.weights import Weights
+
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+
+
+class Optimizer:
+    """One model's optimizer. Its memory is made at the first step, when every client takes part."""
+
+    def __init__(self, local: Local, memory: dict[str, Any]) -> None:
+        self.local = local
+        self.memory: dict[str, Tensor] = memory
+
+    def descend(self, model: Weights, gradient: Weights) -> None:
+        local, direction = self.local, gradient.flat
+        if local.clip is not None:
+            direction.mul_((local.clip / (gradient.norm() + 1e-6)).clamp(max=1)[:, None])
+        if local.weight_decay and local.optimizer == "adamw":
+            model.add_(model.only(gradient), -local.lr * local.weight_decay)
+        elif local.weight_decay:
+            gradient.add_(model, local.weight_decay)
+        if local.optimizer != "sgd":
+            direction = self._adam(direction)
+        elif local.momentum:
+            velocity = self._recall("velocity", direction)
+            direction = torch.add(direction, velocity, alpha=local.momentum, out=velocity)
+        model.add_(gradient.like(direction), -local.lr)
+
+    def _adam(self, gradient: Tensor) -> Tensor:
+        # The count is a tensor because a CUDA graph replays no Python.
+        steps = self._recall("steps", gradient[:, :1].double()).add_(1)
+        mean = self._recall("mean", gradient).lerp_(gradient, 1 - BETAS[0])
+        square = self._recall("square", gradient).mul_(BETAS[1])
+        square.addcmul_(gradient, gradient, value=1 - BETAS[1])
+        first, second = ((1 - beta**steps).to(gradient.dtype) for beta in BETAS)
+        scale = torch.div(square, second, out=gradient).sqrt_().add_(EPSILON).mul_(first)
+        return torch.div(mean, scale, out=gradient)
+
+    def _recall(self, name: str, like: Tensor) -> Tensor:
+        if name not in self.memory:
+            self.memory[name] = torch.zeros_like(like)
+        return self.memory[name][: len(like)]

@@ -1,0 +1,187 @@
+"""The one training loop. The sequential engine runs it on a stack of one."""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedrt.engine.batch import StackBatch
+from fedrt.engine.feed import Rows
+from fedrt.engine.optimizers import Optimizer
+from fedrt.engine.plan import Plan, Shape, count_steps, draw
+from fedrt.plugin.device import Trained
+from fedrt.plugin.layout import Layout, intersection
+from fedrt.plugin.local import Local
+from fedrt.plugin.rules import Rule
+from fedrt.plugin.weights import Weights
+
+if TYPE_CHECKING:
+    from fedrt.engine.engine import Engine
+
+# Stands beside the names of a rule's fields, and cannot be one.
+MODEL = "the model"
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """One client's call of `Device.train`."""
+
+    model: Weights
+    rule: Rule
+    local: Local
+    rows: Rows
+    key: tuple[int | str, ...]
+    only: Weights | None = None
+    extras: Tensor | None = None
+    resume: dict[str, Any] | None = None
+    hide_labels: bool = False
+
+    @property
+    def operands(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self.rule)
+        return {MODEL: self.model} | {f.name: getattr(self.rule, f.name) for f in fields}
+
+    @property
+    def steps(self) -> int:
+        nothing_to_train = self.only is not None and not self.only.parameters.size
+        return 0 if nothing_to_train else count_steps(len(self.rows), self.local, self.rule.batches)
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        return self.resume or {"epochs": 0, "memory": {}}
+
+    @property
+    def kind(self) -> Hashable:
+        """Trainings of one kind can share a stack."""
+        extras = None if self.extras is None else self.extras.shape[1:]
+        memory = tuple((name, *own) for name, own in self.progress["memory"].items())
+        operands = tuple(map(_kind, (self.only, *self.operands.values())))
+        return type(self.rule), self.local, operands, extras, memory, self.hide_labels
+
+    def untouched(self) -> Trained[Rule]:
+        return Trained(self.model, self.model, self.rule, 0, 0.0, float("nan"), self.progress)
+
+
+def _kind(value: Any) -> Hashable:
+    if isinstance(value, Weights):
+        return value.layout
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return (value,)
+
+
+class Stack:
+    """Trainings of one kind, in falling order of steps."""
+
+    def __init__(self, engine: "Engine", trainings: Sequence[Training]) -> None:
+        first = trainings[0]
+        self.engine, self.trainings, self.local = engine, trainings, first.local
+        self.table, self.rows = engine.training_data.open(
+            np.concatenate([t.rows for t in trainings])
+        )
+        if first.hide_labels:
+            self.table = dataclasses.replace(self.table, labels=torch.zeros_like(self.table.labels))
+        extras = [t.extras.to(engine.device) for t in trainings if t.extras is not None]
+        self.extras = torch.cat(extras) if extras else None
+
+        draws = [
+            draw(engine.dataset, len(t.rows), t.local, t.key, t.rule.batches, t.progress["epochs"])
+            for t in trainings
+        ]
+        starts = [0, *itertools.accumulate(len(t.rows) for t in trainings[:-1])]
+        self.plan = Plan(draws, starts, engine.device)
+        self.shares = self.plan.shares.to(engine.dtype)
+        self.cursor = torch.zeros(1, dtype=torch.int64, device=engine.device)
+        self.loss_sums = torch.zeros(len(trainings), dtype=engine.dtype, device=engine.device)
+
+        self.operands = self._join([t.operands for t in trainings])
+        self.optimizers = {
+            name: Optimizer(self.local, self._join([t.progress["memory"][name] for t in trainings]))
+            for name in first.progress["memory"]
+        }
+        self.active: dict[int, tuple[Weights, Rule]] = {}
+        self.names: dict[Weights, str] = {}
+        self.bound: dict[Weights, list[Tensor]] = {}
+
+    def step(self, shape: Shape) -> None:
+        model, rule = self._first(shape.clients)
+        batches = [StackBatch(self, shape, index) for index in range(len(shape.widths))]
+        batches[0].following = batches[1:]
+        rule.step(batches[0], model)
+        if output := next((batch.first for batch in batches if batch.first), None):
+            losses = output.loss.detach().view_as(output.shares)
+            self.loss_sums[: shape.clients].add_((losses * output.shares).sum(1))
+        self.cursor.add_(1)
+
+    def trainable(self, layout: Layout) -> Layout:
+        only = self.trainings[0].only
+        if only is None or only.architecture != layout.architecture:
+            return layout.parameters
+        return intersection(layout.parameters, only.layout)
+
+    def bind(self, model: Weights) -> list[Tensor]:
+        if model in self.bound:
+            return self.bound[model]
+        architecture = self.engine.architecture(model.architecture)
+        tensors = architecture.bind(model, self.trainable(model.layout))
+        if model in self.names:
+            self.bound[model] = tensors
+        return tensors
+
+    def optimizer(self, model: Weights) -> Optimizer:
+        if model not in self.names:
+            raise ValueError("batch.descend moves the model in training or a field of the rule.")
+        return self.optimizers.setdefault(self.names[model], Optimizer(self.local, {}))
+
+    def results(self) -> list[Trained[Rule]]:
+        results = []
+        for client, training in enumerate(self.trainings):
+            weights, rule = self._pick(client)
+            if training.only is not None:
+                weights.copy_(training.model.without(training.only))
+            memory = {
+                name: {key: tensor[client] for key, tensor in optimizer.memory.items()}
+                for name, optimizer in self.optimizers.items()
+            }
+            progress = {"epochs": training.progress["epochs"] + self.local.epochs, "memory": memory}
+            steps = training.steps
+            loss = self.loss_sums[client].item() / steps
+            reach = self.local.step_weight(steps)
+            results.append(Trained(training.model, weights, rule, steps, reach, loss, progress))
+        return results
+
+    def _first(self, clients: int) -> tuple[Weights, Rule]:
+        """The model and the rule of the clients that are still training."""
+        if clients not in self.active:
+            model, rule = self.active[clients] = self._pick(slice(clients))
+            fields = {MODEL: model} | vars(rule)
+            self.names |= {own: name for name, own in fields.items() if isinstance(own, Weights)}
+        return self.active[clients]
+
+    def _pick(self, clients: int | slice) -> tuple[Weights, Rule]:
+        def pick(value: Any) -> Any:
+            if isinstance(value, Weights):
+                return value.like(value.flat[clients])
+            return value[clients] if isinstance(value, Tensor) else value
+
+        fields = {name: pick(value) for name, value in self.operands.items()}
+        return fields.pop(MODEL), dataclasses.replace(self.trainings[0].rule, **fields)
+
+    def _join(self, by_client: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        def join(values: list[Any]) -> Any:
+            if isinstance(values[0], Weights):
+                return values[0].like(join([value.flat for value in values]))
+            if isinstance(values[0], Tensor):
+                return torch.stack(values).detach().to(self.engine.device)
+            return values[0]
+
+        return {name: join([own[name] for own in by_client]) for name in by_client[0]}
