@@ -1,0 +1,3 @@
+from fedrt.launcher.cli import main
+
+main()

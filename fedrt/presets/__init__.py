@@ -1,0 +1,1 @@
+"""The settings of the two benchmarks. `[methods.NAME]` applies when that method is chosen."""

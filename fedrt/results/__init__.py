@@ -1,0 +1,1 @@
+"""The run folder, the metrics, and the ways to watch a run."""

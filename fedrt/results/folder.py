@@ -1,0 +1,140 @@
+"""The files of one run."""
+
+import csv
+import hashlib
+import io
+import itertools
+import shlex
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors.torch
+import tomli_w
+from torch import nn
+
+from fedrt.base.errors import InputError
+from fedrt.base.options import Options
+from fedrt.results.files import as_text, atomic, finite, to_json
+
+FORMAT_VERSION = 1
+RUNS = Path("runs")
+LOCK = ".lock"
+# fmt: off
+CLIENT_COLUMNS = (
+    "client", "train_size", "test_size", "rounds", "accuracy", "bytes_down", "bytes_up", "loss",
+    "accuracy_before_finetune", "validation_accuracy", "newcomer", "name",
+)
+# fmt: on
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @staticmethod
+    def create(out: Path | None, label: str) -> "RunFolder":
+        """Never takes a folder that holds anything."""
+        stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+        names = (RUNS / (f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
+        for path in [out.expanduser()] if out else names:
+            try:
+                path.mkdir(parents=True)
+            except FileExistsError:
+                if not out or not path.is_dir() or any(f.name != LOCK for f in path.iterdir()):
+                    continue
+            except OSError as error:
+                raise InputError(
+                    f"Cannot make {path}: {error.strerror}. Set out=FOLDER."
+                ) from error
+            return RunFolder(path)
+        command = RunFolder(path).resume_command
+        hint = f", or go on with: {command}" if (path / "config.toml").exists() else "."
+        raise InputError(f"{out} exists, and is never overwritten. Set out to a new folder{hint}")
+
+    @property
+    def resume_command(self) -> str:
+        return f"fedrt resume {shlex.quote(str(self.path))}"
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / LOCK, blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise InputError(
+                f"Another process is writing {self.path}. Wait for it, or stop it."
+            ) from error
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Make it writable."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_config(self, config: Options) -> None:
+        settings = config.model_dump(mode="json")
+        with atomic(self.path / "config.toml") as file:
+            tomli_w.dump(_for_toml(config, settings), file)
+
+    def begin(self, config: Options, records: Iterable[dict[str, Any]]) -> None:
+        """Takes the folder back to a checkpoint's records. Without a summary it is unfinished."""
+        (self.path / "summary.json").unlink(missing_ok=True)
+        self.write_config(config)
+        with atomic(self.path / "rounds.jsonl") as file:
+            file.writelines(map(to_json, records))
+
+    def append(self, record: dict[str, Any]) -> None:
+        with (self.path / "rounds.jsonl").open("ab", buffering=0) as file:
+            line, length = to_json(record), file.tell()
+            if file.write(line) < len(line):
+                file.truncate(length)
+                raise OSError(0, "No space left on device")
+
+    def write_model(self, module: nn.Module, transform: dict[str, Any]) -> str:
+        """Returns the file's SHA-256."""
+        with atomic(self.path / "transform.json") as file:
+            file.write(to_json({"format_version": FORMAT_VERSION} | transform, indent=2))
+        return save_module(module, self.path / "model.safetensors")
+
+    def write_clients(self, rows: Iterable[dict[str, Any]]) -> None:
+        with atomic(self.path / "clients.csv") as file:
+            text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
+            writer = csv.DictWriter(text, CLIENT_COLUMNS)
+            writer.writeheader()
+            writer.writerows(finite(row) | {"name": as_text(row["name"])} for row in rows)
+            text.detach()
+
+    def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
+        summary = finite({"format_version": FORMAT_VERSION} | summary)
+        with atomic(self.path / "summary.json") as file:
+            file.write(to_json(summary, indent=2))
+        return summary
+
+
+def save_module(module: nn.Module, path: Path) -> str:
+    # Copies, because safetensors refuses tied weights.
+    tensors = {name: t.cpu().contiguous().clone() for name, t in module.state_dict().items()}
+    data = safetensors.torch.save(tensors)
+    with atomic(path) as file:
+        file.write(data)
+    return hashlib.sha256(data).hexdigest()
+
+
+def _for_toml(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
+    """TOML has no null: it is left out, or written as "none" where the default is something."""
+    table = {}
+    for key, value in settings.items():
+        if isinstance(section := getattr(options, key), Options):
+            table[key] = _for_toml(section, value)
+        elif value is not None:
+            table[key] = value
+        elif type(options).model_fields[key].default is not None:
+            table[key] = "none"
+    return table

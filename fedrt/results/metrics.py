@@ -1,0 +1,62 @@
+"""The figures in a summary. Accuracies are in percent, and none is a best over rounds."""
+
+from collections.abc import Collection, Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Scores: TypeAlias = dict[str, float | None]
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return float(np.mean(present)) if present else None
+
+
+def over_rounds(records: Iterable[dict[str, Any]], after: int) -> Scores:
+    """`global_accuracy` is the mean over the tested rounds after round `after`."""
+    last = [(r["accuracy"], r["test_loss"]) for r in records if r["round"] > after]
+    return {
+        "global_accuracy": mean(accuracy for accuracy, _ in last),
+        "final_accuracy": last[-1][0],
+        "final_loss": last[-1][1],
+    }
+
+
+def personalized(clients: Collection[Scores]) -> dict[str, Any]:
+    """Unweighted over the clients that have test data."""
+
+    def column(name: str) -> list[float]:
+        return [value for scores in clients if (value := scores.get(name)) is not None]
+
+    accuracies = np.sort(column("accuracy"))
+    figures: dict[str, Any] = {
+        "personalized_accuracy": mean(column("accuracy")),
+        "personalized_accuracy_before_finetune": mean(column("accuracy_before_finetune")),
+        "personalized_loss": mean(column("loss")),
+        "validation_accuracy": mean(column("validation_accuracy")),
+        "fairness_std": float(accuracies.std()) if len(accuracies) else None,
+        "fairness": None,
+    }
+    if len(accuracies):
+        tenth = max(len(accuracies) // 10, 1)
+        worst, best = float(accuracies[:tenth].mean()), float(accuracies[-tenth:].mean())
+        figures["fairness"] = {
+            "percentile_10": float(np.percentile(accuracies, 10)),
+            "percentile_90": float(np.percentile(accuracies, 90)),
+            "worst_tenth": worst,
+            "best_tenth": best,
+            "gap": best - worst,
+        }
+    return figures
+
+
+def totals(records: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """A count that some round could not measure has no total."""
+    sums: dict[str, dict[str, Any]] = {"bytes": {}, "seconds": {}}
+    for record in records:
+        for unit, table in sums.items():
+            for name, value in record[unit].items():
+                before = table.get(name, 0)
+                table[name] = None if value is None or before is None else before + value
+    return sums

@@ -1,0 +1,65 @@
+"""A client's half of evaluation: obtain its model, score it, tune it, score it again."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from fedrt.partitions import Split
+from fedrt.plugin.device import Predictions
+from fedrt.plugin.messages import Mixture
+from fedrt.plugin.weights import Weights
+from fedrt.runtime.config import Config
+from fedrt.runtime.device import SimulatedDevice
+
+Personal = Weights | Mixture
+
+
+async def assess(
+    config: Config, device: SimulatedDevice, download: dict[str, Any], newcomer: bool
+) -> tuple[Personal, dict[str, float | None]]:
+    """The client's final model, and its columns in clients.csv."""
+    algorithm, scores = config.algorithm, {}
+    if newcomer:
+        model = await algorithm.newcomer(device, **download)
+        for call in range(config.eval.newcomer_epochs):
+            model = await _tune(config, device, model, 1, f"newcomer {call}")
+    else:
+        if config.eval.name == "last_local":
+            model = device.local_model or device.initial
+        else:
+            model = await algorithm.personal(device, **download)
+        if config.finetune.epochs:
+            scores["accuracy_before_finetune"] = score(device, model, "test").accuracy
+            model = await _tune(config, device, model, config.finetune.epochs, "finetune")
+    test = score(device, model, "test")
+    return model, scores | {
+        "accuracy": test.accuracy,
+        "loss": test.loss if len(test.labels) else None,
+        "validation_accuracy": score(device, model, "validation").accuracy,
+    }
+
+
+def score(device: SimulatedDevice, model: Personal, split: Split) -> Predictions:
+    if isinstance(model, Weights):
+        return device.score(model, split)
+    members = [device.score(member, split) for member in model.members]
+    shares = members[0].logits.new_tensor(model.shares)
+    labels, logits = members[0].labels, torch.stack([member.logits for member in members], dim=-1)
+    if labels.is_floating_point():
+        outputs = (logits @ shares).view_as(labels)
+        return Predictions(outputs, (outputs - labels).square().mean(1), labels)
+    mixed = (logits.log_softmax(1) + shares.log()).logsumexp(-1)
+    return Predictions(mixed, functional.nll_loss(mixed, labels, reduction="none"), labels)
+
+
+async def _tune(
+    config: Config, device: SimulatedDevice, model: Personal, epochs: int, role: str
+) -> Personal:
+    lr = device.local.lr if config.finetune.lr is None else config.finetune.lr
+    device.local, device.role = device.local.replace(epochs=epochs, lr=lr), role
+    if isinstance(model, Weights):
+        return await config.algorithm.finetune(device, model)
+    return Mixture(
+        [await config.algorithm.finetune(device, m) for m in model.members], model.shares
+    )

@@ -1,0 +1,103 @@
+"""The end of a run: the last evaluation, and the files that hold the results."""
+
+import hashlib
+import itertools
+import platform
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fedrt.results import metrics
+from fedrt.results.hardware import describe_hardware
+from fedrt.runtime.evaluation import Test
+from fedrt.runtime.job import versions
+from fedrt.runtime.placement import Placement
+from fedrt.runtime.store import Key, Store
+
+if TYPE_CHECKING:
+    from fedrt.runtime.coordinator import Coordinator
+
+
+def conclude(
+    coordinator: "Coordinator",
+    placement: Placement,
+    test: Test | None,
+    settle: Callable[[], dict[str, Any]],
+) -> dict[str, Any]:
+    job, store, folder = coordinator.job, coordinator.store, coordinator.folder
+    config, evaluator, engine = job.config, coordinator.evaluator, coordinator.worker.engine
+    members = evaluator.assess(evaluator.clients(), test)
+    newcomers = evaluator.assess(evaluator.clients(newcomers=True))
+    closing = settle()
+
+    model_sha256 = None
+    if model := evaluator.global_model():
+        module = engine.architecture(model.architecture).instantiate(model)
+        model_sha256 = folder.write_model(module, job.dataset.transform)
+    seen = {key.number for key in store.keys("tally")}
+    scores = members | newcomers
+    folder.write_clients(
+        _client_row(coordinator, client, scores.get(client, {}))
+        for client in sorted(seen | scores.keys())
+    )
+
+    def records() -> Iterable[dict[str, Any]]:
+        return (store.recall(key) for key in store.keys("round"))
+
+    setup, links = store.recall(Key("setup")), coordinator.pool.links
+    summary = {
+        "algorithm": config.algorithm.model_dump()["name"],
+        "rounds": config.rounds,
+        **metrics.over_rounds(records(), config.rounds - (config.eval.window or job.cohort)),
+        **metrics.personalized(members.values()),
+        "newcomer_accuracy": metrics.mean(own["accuracy"] for own in newcomers.values()),
+        "clients": {
+            "total": job.partition.clients,
+            "newcomers": job.partition.clients - job.members,
+            "evaluated": len(scores),
+            "evaluated_subset": len(scores) < job.partition.clients,
+            "without_training_data": len(job.partition.empty),
+            "without_test_data": sum(own["loss"] is None for own in scores.values()),
+            "never_sampled": job.members
+            - sum(store.recall(Key("tally", client))[0] > 0 for client in seen),
+        },
+        "model_sha256": model_sha256,
+        "state_sha256": _state_digest(store),
+        **metrics.totals(itertools.chain([setup], records())),
+        "setup": setup,
+        "final_evaluation": closing,
+        "engine": config.engine.model_dump() | {"flush_denormal": True},
+        "parameters": engine.architecture("").layout.parameters.size,
+        "placement": asdict(placement),
+        "dropped_messages": links.hub.dropped if links else 0,
+        "hardware": describe_hardware(torch.cuda.is_initialized()),
+        "versions": versions() | {"python": platform.python_version()},
+        "notes": job.notes,
+    }
+    return folder.write_summary(summary)
+
+
+def _client_row(coordinator: "Coordinator", client: int, scores: metrics.Scores) -> dict[str, Any]:
+    job = coordinator.job
+    rounds, down, up = coordinator.store.recall(Key("tally", client), (0, 0, 0))
+    return scores | {
+        "client": client,
+        "name": job.partition.name(client),
+        "train_size": job.partition.size(client),
+        "test_size": len(job.partition.rows(client, "test")),
+        "rounds": rounds,
+        "bytes_down": down,
+        "bytes_up": up,
+        "newcomer": int(client >= job.members),
+    }
+
+
+def _state_digest(store: Store) -> str:
+    digest = hashlib.sha256()
+    for key in (Key("server"), *store.keys("client")):
+        if entry := store.read(key):
+            digest.update(f"{key.kind} {key.number}".encode() + entry.header)
+            digest.update(entry.buffer.numpy().data)
+    return digest.hexdigest()

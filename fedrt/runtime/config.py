@@ -1,0 +1,114 @@
+"""Every setting of a run. The launcher fills it from presets, files and the command line."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, SerializeAsAny, field_serializer
+
+from fedrt.base.options import Options, Part
+from fedrt.base.references import spell
+from fedrt.data import Source
+from fedrt.engine.options import EngineOptions
+from fedrt.models import Model
+from fedrt.partitions import Partitioner
+from fedrt.plugin.algorithm import Algorithm
+from fedrt.plugin.local import Local
+
+FORMAT_VERSION = 1
+
+
+class EvaluationOptions(Part):
+    name: Literal["current", "last_local"] = "current"
+    """A client is scored with the method's newest model for it, or as its last training left it."""
+    every: int = Field(1, ge=0)
+    """Rounds between tests of the global model. The last round is always tested."""
+    window: int | None = Field(None, ge=1)
+    """`global_accuracy` is the mean over this many last rounds: by default the cohort's size."""
+    personal_every: int = Field(0, ge=0)
+    """Rounds between evaluations of personal models; 0 for only at the end."""
+    clients: int = Field(5000, ge=0)
+    """With more clients than this, a random subset of this size is evaluated."""
+    convergence: bool = False
+    """Record the clients' validation accuracy after local training, before aggregation."""
+    newcomers: float = Field(0.0, ge=0, lt=1)
+    """The share of clients, the last ones, that take no part and are scored at the end."""
+    newcomer_epochs: int = Field(15, ge=0)
+    """The number of one-epoch training calls that a newcomer makes before it is scored."""
+
+
+class FinetuneOptions(Options):
+    epochs: int = Field(0, ge=0)
+    """Before it is scored, each client tunes a copy of its model for this many epochs."""
+    lr: float | None = Field(None, ge=0)
+    """By default, the last round's."""
+
+
+class MetricsOptions(Options):
+    port: int | None = Field(None, ge=0, le=65535)
+    """Serve Prometheus metrics on this port; 0 picks a free one."""
+    host: str = "127.0.0.1"
+    """The address to serve them on."""
+
+
+class CheckpointOptions(Options):
+    every: int | None = Field(None, ge=0)
+    """Rounds between checkpoints, or 0 for none. By default, as often as costs 2% of the time."""
+
+
+class StateOptions(Options):
+    cache_mb: float = Field(512, ge=0)
+    """Megabytes of client state kept in memory. The rest spills into the run folder."""
+
+
+class FaultOptions(Options):
+    restarts: int = Field(3, ge=0)
+    """How often `fedrt run` goes back to the last checkpoint after losing a process."""
+    timeout: float = Field(30, ge=0.1, le=6000)
+    """Seconds without a heartbeat after which a rank counts as lost. A busy rank still beats."""
+    nonfinite: Literal["stop", "drop"] = "stop"
+    """When a client returns NaN or infinity: stop the run, or drop its update and new state."""
+
+
+class Config(Options):
+    format_version: Literal[1] = 1
+    algorithm: SerializeAsAny[Algorithm]
+    data: SerializeAsAny[Source]
+    model: SerializeAsAny[Model]
+    partition: SerializeAsAny[Partitioner]
+    clients: int | None = Field(None, ge=1)
+    """The population: by default the data's own clients, or else 10."""
+    cohort: int | None = Field(None, ge=1)
+    """Clients a round. Of `cohort` and `sample_rate`, the last one given wins."""
+    sample_rate: float | None = Field(None, gt=0, le=1)
+    """The share of the clients in a round: by default all."""
+    rounds: int = Field(30, ge=1)
+    seed: int = Field(0, ge=0, lt=2**63)
+    local: Local = Local()
+    loss: Any = "cross_entropy"
+    """`cross_entropy`, `mse`, or `file.py:name` for a function of outputs and labels."""
+    personal_init: Literal["shared", "independent"] = "shared"
+    """Whether personal models start from the first global model, or each from its own draw."""
+    eval: EvaluationOptions = EvaluationOptions()
+    finetune: FinetuneOptions = FinetuneOptions()
+    workers: int | None = Field(None, ge=0, le=4096)
+    """Worker processes: by default one a GPU or core. With 0, all runs in one process."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    engine: EngineOptions = EngineOptions()
+    precision: Literal["fp32", "bf16"] = "fp32"
+    """`bf16` runs forward and backward passes under autocast. Weights stay float32."""
+    transfer: Literal["per_client", "pooled"] = "per_client"
+    """Send every device's messages, or send shared ones once and sum uploads on the workers."""
+    state: StateOptions = StateOptions()
+    checkpoint: CheckpointOptions = CheckpointOptions()
+    faults: FaultOptions = FaultOptions()
+    metrics: MetricsOptions = MetricsOptions()
+    profile: bool = False
+    """Write trace.json, a timeline of the coordinator and the workers that Perfetto opens."""
+    quiet: bool = Field(False, exclude=True)
+    """Print nothing but errors."""
+    out: Path | None = Field(None, exclude=True)
+    """The run folder: by default a new one under runs/."""
+
+    @field_serializer("loss")
+    def _spell_loss(self, loss: Any) -> str:
+        return spell(loss)

@@ -1,0 +1,148 @@
+"""The round loop. Every way of starting a run ends up here."""
+
+import contextlib
+import time
+from typing import Any
+
+from fedrt.base.errors import InputError
+from fedrt.base.streams import seeded
+from fedrt.results.folder import RunFolder
+from fedrt.results.metrics import mean, personalized
+from fedrt.results.observers import Observer
+from fedrt.runtime.checkpoints import Checkpoints
+from fedrt.runtime.conclusion import conclude
+from fedrt.runtime.driver import blame
+from fedrt.runtime.evaluation import Evaluator, Test
+from fedrt.runtime.job import differences
+from fedrt.runtime.placement import Placement
+from fedrt.runtime.pool import Pool
+from fedrt.runtime.server import NobodyContributed, Server
+from fedrt.runtime.store import Key, Store
+from fedrt.transport.packing import Message, pack
+
+# By default a checkpoint waits until the run has spent this many times the last one's cost.
+CHECKPOINT_SPACING = 50
+SERVER, INITIAL, IDENTITY = Key("server"), Key("initial"), Key("identity")
+
+
+class Coordinator:
+    def __init__(self, pool: Pool, folder: RunFolder, store: Store) -> None:
+        self.pool, self.folder, self.store, self.ledger = pool, folder, store, pool.ledger
+        self.worker, self.job, self.config = pool.own, pool.own.job, pool.own.config
+        self.server = Server(pool, store)
+        self.evaluator = Evaluator(self.server)
+        self.checkpoints = Checkpoints(folder.path)
+        self.identity = self.job.identity | {"the frozen weights": self.worker.frozen_digest()}
+        self._traffic = pool.traffic()
+        self._next_checkpoint = 0.0
+
+    def restore(self, force: bool) -> int | None:
+        """Takes up the newest whole checkpoint, if there is one, and returns its round."""
+        round = self.checkpoints.restore(self.store)
+        if round is None:
+            return None
+        if (changed := differences(self.store.recall(IDENTITY), self.identity)) and not force:
+            raise InputError(
+                f"Since {self.folder.path} was started, this has changed: {changed}. "
+                "Put it back, or add force=true to go on with the change."
+            )
+        if round > self.config.rounds:
+            raise InputError(
+                f"The run has done {round} rounds already. Set rounds to at least that."
+            )
+        initial, saved = self.store.get(INITIAL), self.store.get(SERVER)
+        assert initial and saved
+        self.worker.site.initial = self.worker.unpack(initial)
+        self.server.model, self.server.state = self.worker.unpack(saved.copy("cpu"))
+        self.server.begin(round)
+        return round
+
+    def run(self, placement: Placement, observer: Observer, force: bool, resync: bool) -> None:
+        """`resync` says that some worker's frozen weights are not the coordinator's."""
+        done = self.restore(force)
+        for path in self.checkpoints.damaged:
+            observer.note(f"{path} is damaged, and is not used.")
+        self.checkpoints.discard_unused()
+        self.folder.begin(self.config, self._records())
+        self.store.note(IDENTITY, self.identity)
+        start = pack([self.worker.site.initial, self.worker.frozen() if resync else []])
+        list(self.pool.map(Message({"kind": "start"}, [start]) for _ in self.pool.ranks))
+        self._settle()
+        if done is None:
+            self._set_up()
+        else:
+            observer.note(f"Going on from the checkpoint of round {done}.")
+        test = None
+        for round in range((done or 0) + 1, self.config.rounds + 1):
+            record, test = self._round(round)
+            self.folder.append(record)
+            observer.round(record)
+        self._keep_server()
+        summary = conclude(self, placement, test or self.evaluator.test(), self._settle)
+        observer.finish(summary)
+
+    def _set_up(self) -> None:
+        self.store.put(INITIAL, pack(self.worker.site.initial, payload=False))
+        with blame(0), seeded(self.config.seed, 0, "server"):
+            self.config.algorithm.setup(self.server)
+        self.store.note(Key("setup"), self._settle())
+        self._checkpoint(0)
+        self._settle()
+
+    def _round(self, round: int) -> tuple[dict[str, Any], Test | None]:
+        server, options = self.server, self.config.eval
+        server.begin(round)
+        with (
+            blame(round),
+            seeded(self.config.seed, round, "server"),
+            contextlib.suppress(NobodyContributed),
+        ):
+            self.config.algorithm.server(server)
+        activity = server.activity
+        due = round == self.config.rounds or (options.every and round % options.every == 0)
+        test = self.evaluator.test() if due else None
+        scores = test.scores() if test else {}
+        record: dict[str, Any] = {
+            "round": round,
+            "clients": sorted(activity.clients),
+            "train_loss": activity.loss_sum / activity.steps if activity.steps else None,
+            "accuracy": scores.get("accuracy"),
+            "test_loss": scores.get("loss"),
+        }
+        if activity.dropped:
+            record["dropped"] = sorted(activity.dropped)
+        if options.convergence:
+            record["validation_accuracy"] = mean(activity.validation)
+        if options.personal_every and round % options.personal_every == 0:
+            figures = personalized(self.evaluator.assess(self.evaluator.clients(), test).values())
+            record["personalized_accuracy"] = figures["personalized_accuracy"]
+        # A checkpoint holds its own round's record, so its time is booked to the next round.
+        record |= self._settle()
+        self.store.note(Key("round", round), record)
+        self._checkpoint(round)
+        return record, test
+
+    def _checkpoint(self, round: int) -> None:
+        every, now = self.config.checkpoint.every, time.perf_counter()
+        due = now >= self._next_checkpoint if every is None else every and round % every == 0
+        if due or (round == self.config.rounds and every != 0):
+            with self.ledger.phase("checkpoint"):
+                self._keep_server()
+                self.checkpoints.save(self.store, round)
+            self._next_checkpoint = now + CHECKPOINT_SPACING * (time.perf_counter() - now)
+
+    def _keep_server(self) -> None:
+        with blame(self.server.round):
+            packet = pack([self.server.model, self.server.state], payload=False)
+        self.store.put(SERVER, packet.copy("cpu"))
+
+    def _records(self) -> Any:
+        return (self.store.recall(key) for key in self.store.keys("round"))
+
+    def _settle(self) -> dict[str, Any]:
+        """The bytes and the seconds since the last call."""
+        traffic, seconds = self.ledger.settle()
+        before, self._traffic = self._traffic, self.pool.traffic()
+        for kind, total in self._traffic.items():
+            traffic[kind] = None if total is None else total - (before[kind] or 0)
+        return {"bytes": traffic, "seconds": seconds}

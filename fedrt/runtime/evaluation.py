@@ -1,0 +1,125 @@
+"""The server's half of evaluation. It changes no training state."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedrt.base.streams import seeded, stream
+from fedrt.engine.engine import EVALUATION_BATCH
+from fedrt.plugin.algorithm import Algorithm
+from fedrt.plugin.weights import Weights
+from fedrt.results.metrics import Scores
+from fedrt.runtime.assessment import Personal
+from fedrt.runtime.driver import blame
+from fedrt.runtime.server import Server
+from fedrt.runtime.worker import ASSESS, EXPORT
+from fedrt.transport.packing import Message, pack
+
+
+@dataclass(frozen=True)
+class Test:
+    """A model's result on each test example."""
+
+    losses: NDArray[Any]
+    hits: NDArray[np.bool_] | None
+
+    def scores(self, rows: Any = slice(None)) -> Scores:
+        losses = self.losses[rows]
+        if not len(losses):
+            return {"accuracy": None, "loss": None}
+        accuracy = None if self.hits is None else 100 * int(self.hits[rows].sum()) / len(losses)
+        return {"accuracy": accuracy, "loss": float(losses.mean(dtype=np.float64))}
+
+
+class Evaluator:
+    def __init__(self, server: Server) -> None:
+        self.server, self.job, self.config = server, server.job, server.config
+        self.algorithm = server.config.algorithm
+
+    def global_model(self) -> Weights | None:
+        with self._evaluating():
+            return self.algorithm.global_model(self.server)
+
+    def test(self) -> Test | None:
+        """The global model on the whole test set, of which each worker takes a share."""
+        model, size, pool = self.global_model(), len(self.job.dataset.test), self.server.pool
+        if model is None or not size:
+            return None
+        # Shares are whole batches, so every example meets the same arithmetic on any worker count.
+        share = -(-size // (len(pool.ranks) * EVALUATION_BATCH)) * EVALUATION_BATCH
+        with self._evaluating():
+            packet, body = pack(model), {"kind": "test", "round": self.server.round}
+            spans = [(start, min(start + share, size)) for start in range(0, size, share)]
+            replies = list(pool.map(Message(body | {"rows": span}, [packet]) for span in spans))
+            pool.ledger.book("evaluation", sum(packet.size + r.packets[0].size for r in replies))
+            losses, hits = zip(*(pool.own.unpack(r.packets[0]) for r in replies), strict=True)
+            joined = None if hits[0] is None else torch.cat(hits).cpu().numpy()
+            return Test(torch.cat(losses).cpu().numpy(), joined)
+
+    def clients(self, newcomers: bool = False) -> list[int]:
+        """Those to evaluate: the same ones every time."""
+        members, limit = self.job.members, self.config.eval.clients
+        start, count = (
+            (members, self.job.partition.clients - members) if newcomers else (0, members)
+        )
+        if count <= limit:
+            return list(range(start, start + count))
+        drawn = stream(self.config.seed, "evaluated", start).choice(count, limit, replace=False)
+        return sorted((drawn + start).tolist())
+
+    def assess(self, clients: list[int], test: Test | None = None) -> dict[int, Scores]:
+        if not clients:
+            return {}
+        if test and self._serves_global_model(clients):
+            with self._evaluating():
+                return {c: test.scores(self.job.partition.rows(c, "test")) for c in clients}
+        return self._ask(ASSESS, clients)[1]
+
+    def export(self, client: int) -> Personal:
+        model: Personal = self._ask(EXPORT, [client])[0]["model"][client]
+        return model
+
+    def _ask(self, procedure: str, clients: list[int]) -> tuple[Any, dict[int, Scores]]:
+        with self._evaluating():
+            needed = self.config.eval.name == "current" or clients[-1] >= self.job.members
+            download = self.algorithm.serve(self.server, clients) if needed else {}
+            return self.server.exchange(self.server.describe(procedure, clients, download))
+
+    def _serves_global_model(self, clients: list[int]) -> bool:
+        """If so, one test pass answers for every client, however much their test sets overlap."""
+        kind, config = type(self.algorithm), self.config
+        hooks = ("global_model", "serve", "personal")
+        return (
+            all(getattr(kind, hook) is getattr(Algorithm, hook) for hook in hooks)
+            and config.eval.name == "current"
+            and not config.finetune.epochs
+            and clients[-1] < self.job.members
+            and not any(len(self.job.partition.rows(client, "validation")) for client in clients)
+        )
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        server = self.server
+        model, state = server.model, server.state
+        with server.ledger.phase("evaluate"), blame(server.round):
+            server.state = _copy_containers(state)
+            try:
+                with seeded(self.config.seed, server.round, "evaluate"):
+                    yield
+            finally:
+                server.model, server.state = model, state
+
+
+def _copy_containers(value: Any) -> Any:
+    """Weights and tensors are shared, since a server may hold one for every client."""
+    if isinstance(value, dict):
+        return {key: _copy_containers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_copy_containers(item) for item in value]
+    return copy.copy(value) if isinstance(value, np.ndarray) and value.size < 2**16 else value

@@ -1,0 +1,132 @@
+"""A configuration with its data loaded and divided: all that a rank needs to start."""
+
+import hashlib
+import inspect
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import fedrt
+from fedrt import models
+from fedrt.base.errors import InputError
+from fedrt.base.references import is_reference, resolve
+from fedrt.base.streams import stream
+from fedrt.data import Dataset
+from fedrt.engine.engine import Engine
+from fedrt.partitions import Partition
+from fedrt.runtime.config import Config
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    dataset: Dataset
+    partition: Partition
+    notes: tuple[str, ...] = ()
+
+    @staticmethod
+    def load(config: Config, dataset: Dataset | None = None, notes: tuple[str, ...] = ()) -> "Job":
+        dataset = dataset or load_data(config)
+        partition = config.partition.split(dataset, config.clients, config.seed)
+        return Job(config, dataset, partition, notes or (*dataset.notes, *partition.notes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned rank maps the cache again instead of receiving a copy of the data.
+        return Job.load, (self.config, None, self.notes)
+
+    @cached_property
+    def members(self) -> int:
+        """Clients below this id take part in training; the others are newcomers."""
+        share = 1 - Fraction(str(self.config.eval.newcomers))
+        return math.floor(share * self.partition.clients)
+
+    @cached_property
+    def empty_members(self) -> list[int]:
+        return sorted(client for client in self.partition.empty if client < self.members)
+
+    @property
+    def population(self) -> int:
+        return self.members - len(self.empty_members)
+
+    @property
+    def cohort(self) -> int:
+        config = self.config
+        if not self.population:
+            raise InputError("No client is left to train. Lower eval.newcomers, or add clients.")
+        if config.cohort is None:
+            share = Fraction(str(config.sample_rate or 1))
+            return min(max(math.floor(share * self.members), 1), self.population)
+        if config.cohort > self.members:
+            raise InputError(
+                f"cohort={config.cohort} is more than the {self.members:,} clients that train. "
+                "Lower cohort, or raise clients."
+            )
+        return min(config.cohort, self.population)
+
+    def sample(self, round: int, count: int) -> list[int]:
+        """Costs what the cohort costs, whatever the population."""
+        drawn = stream(self.config.seed, round, "cohort").choice(self.population, count, False)
+        # The n-th client with data has the id n, plus the number of empty clients before it.
+        gaps = np.array(self.empty_members, np.int64) - np.arange(len(self.empty_members))
+        return sorted((drawn + np.searchsorted(gaps, drawn, side="right")).tolist())
+
+    def engine(self, device: torch.device) -> Engine:
+        config = self.config
+        bfloat16 = config.precision == "bf16"
+        return Engine(
+            config.engine, self.dataset, self._build, config.loss, config.seed, device, bfloat16
+        )
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """What must be the same on every host, and when a run is resumed."""
+        config = self.config
+        found = {"the data": self.dataset.fingerprint}
+        own = [type(config.algorithm)]
+        names = (config.model.name, config.loss)
+        own += [resolve(n) for n in names if is_reference(n) and "torchvision:" not in str(n)[:12]]
+        for item in own:
+            item = item if inspect.isclass(item) or inspect.isfunction(item) else type(item)
+            for part in getattr(item, "__mro__", [item]):
+                if (path := _source_file(part)) and not part.__module__.startswith(LIBRARIES):
+                    text = path.read_bytes().replace(b"\r\n", b"\n")
+                    found[f"the code in {path.name}"] = hashlib.sha256(text).hexdigest()
+        return found
+
+    def _build(self, architecture: str) -> tuple[nn.Module, list[str]]:
+        model = self.config.model
+        if architecture:
+            model = models.choose(architecture)(name=architecture, init=model.init)
+        module = model.build(self.dataset)
+        return module, model.head_modules(module)
+
+
+# Their versions stand for their code.
+LIBRARIES = ("fedrt.", "torch.", "pydantic.")
+
+
+def versions() -> dict[str, str]:
+    return {"fedrt": fedrt.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
+
+
+def load_data(config: Config) -> Dataset:
+    return config.data.load(config.seed, regression=config.loss != "cross_entropy")
+
+
+def differences(first: dict[str, str], second: dict[str, str]) -> str:
+    return ", ".join(key for key in first | second if first.get(key) != second.get(key))
+
+
+def _source_file(item: Any) -> Path | None:
+    try:
+        path = Path(inspect.getfile(item))
+    except (TypeError, OSError):
+        return None
+    return path if path.is_file() else None

@@ -1,0 +1,70 @@
+"""A round's bytes and seconds, as the coordinator sees them."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fedrt.results.trace import Trace
+
+PHASES = ("compute", "transfer", "wait", "aggregate", "evaluate", "checkpoint")
+BYTES = ("payload_down", "payload_up", "state", "evaluation")
+
+
+class Ledger:
+    """Each moment belongs to exactly one phase, so the phases add up to the total."""
+
+    def __init__(self, device: torch.device, trace: Trace | None) -> None:
+        self.device, self.trace = device, trace
+        self.bytes: Counter[str] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._phase = "aggregate"
+        self._since = time.perf_counter()
+
+    @property
+    def evaluating(self) -> bool:
+        return self._phase == "evaluate"
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Whatever happens inside an evaluation is evaluation."""
+        outer = self._switch(self._phase if self.evaluating else name)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    @contextmanager
+    def exchange(self, busy: dict[int, float]) -> Iterator[None]:
+        """Of the time spent waiting, the mean of the workers' `busy` seconds was their compute."""
+        before = dict(self._seconds)
+        yield
+        if busy and not self.evaluating:
+            waited, computed = (self._seconds[k] - before.get(k, 0) for k in ("wait", "compute"))
+            moved = min(max(sum(busy.values()) / len(busy) - computed, 0), waited)
+            self._seconds["wait"] -= moved
+            self._seconds["compute"] += moved
+
+    def book(self, kind: str, size: int) -> None:
+        self.bytes["evaluation" if self.evaluating else kind] += size
+
+    def settle(self) -> tuple[dict[str, int | None], dict[str, float]]:
+        """The bytes and the seconds since the last call."""
+        self._switch(self._phase)
+        seconds = {phase: self._seconds[phase] for phase in PHASES}
+        traffic: dict[str, int | None] = {kind: self.bytes[kind] for kind in BYTES}
+        self.bytes.clear()
+        self._seconds.clear()
+        return traffic, {"total": sum(seconds.values())} | seconds
+
+    def _switch(self, phase: str) -> str:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        self._seconds[self._phase] += now - self._since
+        if self.trace:
+            self.trace.add(0, self._phase, time.time() - (now - self._since), now - self._since)
+        previous, self._phase, self._since = self._phase, phase, now
+        return previous

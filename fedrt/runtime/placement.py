@@ -1,0 +1,84 @@
+"""Where each rank runs, and how a process takes its place."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+# glibc's mallopt parameters.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Seat:
+    host: str
+    device: str
+    cores: tuple[int, ...]
+    """Empty for a rank that is not pinned."""
+    trains: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    seats: tuple[Seat, ...]
+    """By rank. Rank 0 is the coordinator."""
+    backend: str | None
+    """What carries the tensors; None in a single process."""
+    threads: int
+    """The fewest cores that a training rank has to itself."""
+
+    @property
+    def trainers(self) -> list[int]:
+        return [rank for rank, seat in enumerate(self.seats) if seat.trains]
+
+    def describe(self) -> list[str]:
+        lines = []
+        for rank, seat in enumerate(self.seats):
+            role = "worker" if rank else "coordinator and worker" if seat.trains else "coordinator"
+            cores = f", cores {','.join(map(str, seat.cores))}" if seat.cores else ""
+            lines.append(f"rank {rank}: {role} on {seat.host}, {seat.device}{cores}")
+        return lines
+
+
+def pin(seat: Seat, threads: int) -> None:
+    """For a process of our own, before it starts any thread."""
+    # Threads that outnumber their cores would spin against each other.
+    if len(seat.cores) >= threads and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, seat.cores)
+    # A step frees and allocates the same megabytes again; returning them costs a fault a page.
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
+
+
+def release_threads() -> None:
+    """Ends OpenMP's idle threads, which a fork would lose and a change of mode would miss."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).omp_pause_resource_all(1)
+
+
+@contextlib.contextmanager
+def repeatable(device: torch.device, threads: int) -> Iterator[None]:
+    """Fixes all that changes the bits of a result, and puts it back afterwards."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(release_threads)
+        undo.callback(torch.set_flush_denormal, not bool(torch.tensor(1e-40) * 1))
+        release_threads()
+        torch.set_num_threads(threads)
+        # Denormal weights slow a CPU's convolutions many times over.
+        torch.set_flush_denormal(True)
+        if device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            undo.enter_context(torch.cuda.device(device))
+            undo.enter_context(
+                torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+            )
+            before = torch.are_deterministic_algorithms_enabled()
+            undo.callback(torch.use_deterministic_algorithms, before)
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        yield

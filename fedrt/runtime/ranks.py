@@ -1,0 +1,178 @@
+"""What each process does from start to end, however it was launched."""
+
+import contextlib
+import sqlite3
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fedrt.base.errors import InputError, RunError
+from fedrt.results.folder import RunFolder
+from fedrt.results.observers import Callback, Observers, Progress
+from fedrt.results.prometheus import Prometheus
+from fedrt.results.trace import Trace
+from fedrt.runtime.coordinator import Coordinator
+from fedrt.runtime.job import Job
+from fedrt.runtime.ledger import Ledger
+from fedrt.runtime.placement import Placement, repeatable
+from fedrt.runtime.pool import Links, Pool
+from fedrt.runtime.store import Store
+from fedrt.runtime.worker import Worker
+from fedrt.transport.control import Hub, Spoke
+from fedrt.transport.link import announcement, receive_buffers, send_buffers
+from fedrt.transport.meeting import Meeting, use_interface_of
+from fedrt.transport.sockets import SocketCounters, open_sockets
+from fedrt.transport.tensors import TensorLink
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What the coordinator needs besides the job."""
+
+    folder: RunFolder
+    force: bool = False
+    on_round: Callable[[dict[str, Any]], None] | None = None
+
+
+@dataclass(frozen=True)
+class World:
+    """This process among the others."""
+
+    meeting: Meeting
+    address: str
+    on_loss: Callable[[int], None] = field(repr=False)
+    """Ends the process when another rank is lost. The main thread may be stuck in a transfer."""
+
+
+def coordinate(job: Job, placement: Placement, assignment: Assignment, world: World | None) -> None:
+    """After a failure the links stay open, so that no worker exits before the cause is reported."""
+    config, folder = job.config, assignment.folder
+    device = torch.device(placement.seats[0].device)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disk_errors(folder))
+        stack.enter_context(repeatable(device, config.engine.threads or 1))
+        observers = Observers([] if config.quiet else [Progress(folder.path, config.rounds)])
+        for line in (*_introduce(job, placement), *job.notes):
+            observers.note(line)
+        if config.metrics.port is not None:
+            exporter = Prometheus(config.metrics.host, config.metrics.port, config.rounds)
+            observers.members.append(stack.enter_context(contextlib.closing(exporter)))
+            observers.note(f"Metrics are at {exporter.url}")
+        if assignment.on_round:
+            observers.members.append(Callback(assignment.on_round))
+        trace = Trace(folder.path / "trace.json") if config.profile else None
+        if trace:
+            stack.callback(trace.close)
+        store = Store(folder.path / "state.spill", int(config.state.cache_mb * 1e6))
+        stack.callback(store.close)
+
+        links = _link_coordinator(job, placement, world, device) if world else None
+        worker = Worker(job, device)
+        digests = {worker.frozen_digest()}
+        for _ in placement.seats[1:] if links else ():
+            digests.add(_expect(links, "ready"))
+        pool = Pool(worker, placement.trainers, links, Ledger(device, trace))
+        Coordinator(pool, folder, store).run(
+            placement, observers, assignment.force, len(digests) > 1
+        )
+        if links:
+            _dismiss(links, len(placement.seats))
+
+
+def work(job: Job, placement: Placement, world: World) -> None:
+    meeting, timeout = world.meeting, job.config.faults.timeout
+    device = torch.device(placement.seats[meeting.rank].device)
+    with repeatable(device, job.config.engine.threads or 1):
+        spoke = Spoke()
+        spoke.on_loss = world.on_loss
+        meeting.post("key", spoke.public_key.decode())
+        endpoint, key = meeting.read("hub", 0)
+        spoke.connect(endpoint, key.encode(), timeout)
+        spoke.send({"hello": True})
+        tensors = _link_tensors(placement, world, device)
+        try:
+            worker = Worker(job, device)
+            spoke.send({"ready": worker.frozen_digest()})
+            while "stop" not in (announced := spoke.receive()):
+                reply = worker.handle(receive_buffers(tensors, 0, announced))
+                spoke.send(announcement(reply))
+                send_buffers(tensors, 0, reply)
+        except (InputError, RunError) as error:
+            # The coordinator reports it. Its exit then ends this process.
+            spoke.send({"error": str(error), "refused": isinstance(error, InputError)})
+            spoke.receive()
+        spoke.on_loss = None
+        spoke.send({"stopped": True})
+        tensors.close()
+        spoke.close()
+
+
+def _link_coordinator(job: Job, placement: Placement, world: World, device: torch.device) -> Links:
+    meeting, workers = world.meeting, range(1, len(placement.seats))
+    before = open_sockets()
+    hub = Hub()
+    hub.on_loss = world.on_loss
+    keys = {rank: meeting.read("key", rank).encode() for rank in workers}
+    endpoint = hub.listen(world.address, keys, job.config.faults.timeout)
+    meeting.post("hub", [endpoint, hub.public_key.decode()])
+    # No worker says more before the tensor link is up, which needs the coordinator.
+    for _ in workers:
+        hub.receive()
+    tensors = _link_tensors(placement, world, device)
+    return Links(hub, tensors, SocketCounters(before) if placement.backend == "gloo" else None)
+
+
+def _link_tensors(placement: Placement, world: World, device: torch.device) -> TensorLink:
+    assert placement.backend
+    meeting = world.meeting
+    use_interface_of(world.address)
+    return TensorLink(meeting.store, meeting.rank, meeting.ranks, placement.backend, device)
+
+
+def _expect(links: Links | None, word: str) -> Any:
+    assert links
+    _, body = links.hub.receive()
+    if "error" in body:
+        raise (InputError if body["refused"] else RunError)(body["error"])
+    return body[word]
+
+
+def _dismiss(links: Links, ranks: int) -> None:
+    links.hub.on_loss = None
+    for rank in range(1, ranks):
+        links.hub.send(rank, {"stop": True})
+    for _ in range(1, ranks):
+        # The results are written, so a worker that is lost now is not waited for.
+        if links.hub.ready(seconds=5):
+            links.hub.receive()
+    if links.counters:
+        links.counters.close()
+    links.tensors.close()
+    links.hub.close()
+
+
+def _introduce(job: Job, placement: Placement) -> list[str]:
+    config, engine = job.config, job.config.engine
+    parts = config.model_dump(include=dict.fromkeys(("algorithm", "data", "model"), {"name"}))
+    algorithm, data, model = (parts[key]["name"] for key in ("algorithm", "data", "model"))
+    stacked = f", {engine.stack} clients a stack, {engine.kernel} kernels"
+    return [
+        f"{algorithm} on {config.data.path or data} with {model}: {job.partition.clients:,} clients "
+        f"({config.partition.name}), {job.cohort:,} a round, {config.rounds:,} rounds",
+        *placement.describe(),
+        f"tensors: {placement.backend or 'in process'}, {config.transfer}; engine: {engine.name}"
+        + (stacked if engine.name == "stacked" else ""),
+    ]
+
+
+@contextlib.contextmanager
+def _disk_errors(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        raise RunError(
+            f"Cannot write to {folder.path}: {getattr(error, 'strerror', None) or error}. "
+            f"Once that is mended, go on with: {folder.resume_command}"
+        ) from error

@@ -1,0 +1,63 @@
+"""fedrt from Python."""
+
+from pathlib import Path
+from typing import Any
+
+from fedrt.base.options import Part
+from fedrt.launcher.configure import PARTS, SECTIONS
+from fedrt.launcher.result import Result
+from fedrt.launcher.settings import Layer, flatten, read_source
+from fedrt.launcher.start import OnRound, saved_layers, start
+from fedrt.results.folder import RunFolder
+
+
+def run(
+    source: str | Path | None = None, /, *, on_round: OnRound | None = None, **settings: Any
+) -> Result:
+    """Trains, as `fedrt run` does.
+
+    `source` is a preset or a TOML file. A setting is `rounds=10`, `local={"lr": 0.1}` or
+    `**{"local.lr": 0.1}`. `algorithm`, `model`, `data` and `loss` also take Python objects.
+    `on_round` is called with each round's record, in the coordinator's process.
+    """
+    layer = _layer(settings)
+    return Result(start([read_source(source) if source else {}, layer], on_round), _objects(layer))
+
+
+def resume(
+    folder: str | Path, /, *, force: bool = False, on_round: OnRound | None = None, **settings: Any
+) -> Result:
+    """Goes on from a run's last checkpoint. Objects that came from Python are passed again."""
+    objects = load(folder, **settings).changes
+    start(saved_layers(Path(folder), objects), on_round, RunFolder(Path(folder)), force)
+    return Result(Path(folder), objects)
+
+
+def load(folder: str | Path, /, **settings: Any) -> Result:
+    """Opens a run folder. To rebuild models, objects that came from Python are passed again."""
+    layer = _layer(settings)
+    changes = _objects(layer)
+    saved_layers(Path(folder), {})
+    own = tuple(f"{part}." for part in changes if isinstance(settings.get(part), Part))
+    rest = {key: value for key, value in layer.items() if key.removesuffix(".name") not in changes}
+    return Result(Path(folder), changes | {k: v for k, v in rest.items() if not k.startswith(own)})
+
+
+def _layer(settings: dict[str, Any]) -> Layer:
+    layer = Layer()
+    for key, value in settings.items():
+        if key == "algorithm" and isinstance(value, Part):
+            options = {name: getattr(value, name) for name in value.model_fields_set - {"name"}}
+            layer |= {"algorithm": type(value)} | {f"algorithm.{k}": v for k, v in options.items()}
+        elif key in SECTIONS and isinstance(value, dict) and "x_train" not in value:
+            layer |= {f"{key}.{option}": own for option, own in value.items()}
+        elif isinstance(value, dict) and key not in SECTIONS and "." not in key:
+            layer |= flatten(value, f"{key}.")
+        else:
+            layer[key] = value
+    return layer
+
+
+def _objects(layer: Layer) -> Layer:
+    named = {key.removesuffix(".name"): value for key, value in layer.items()}
+    return {k: v for k, v in named.items() if k in (*PARTS, "loss") and not isinstance(v, str)}

@@ -1,0 +1,155 @@
+"""Starts the ranks on this host, and starts them again from a checkpoint when one is lost."""
+
+import contextlib
+import multiprocessing
+import os
+import secrets
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+import torch.distributed as dist
+
+from fedrt.base.errors import InputError, RunError
+from fedrt.runtime.job import Job
+from fedrt.runtime.placement import Placement, pin, release_threads
+from fedrt.runtime.ranks import Assignment, World, coordinate, work
+from fedrt.transport.meeting import Meeting
+
+LOST = 75
+POLL_SECONDS = 0.1
+
+
+def launch(job: Job, placement: Placement, assignment: Assignment) -> None:
+    limit = job.config.faults.restarts
+    for restart in range(1, limit + 2):
+        if (cause := _attempt(job, placement, assignment)) is None:
+            return
+        if restart <= limit:
+            print(f"{cause} Restart {restart} of {limit}.", file=sys.stderr, flush=True)
+    raise RunError(
+        f"{cause} The {limit} restarts of faults.restarts are used up. "
+        f"To go on: {assignment.folder.resume_command}"
+    )
+
+
+def leave(status: int) -> NoReturn:
+    """Ends this process now. An orderly exit could wait for ever on a peer that is gone."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(status)
+
+
+def follow_parent(parent: int) -> None:
+    """Ends this process when its launcher is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(POLL_SECONDS)
+        os._exit(LOST)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _attempt(job: Job, placement: Placement, assignment: Assignment) -> str | None:
+    """Returns why the ranks must start again, or None when the run is finished."""
+    # A forked rank inherits torch, the data and objects from Python. CUDA does not survive a fork.
+    forks = job.config.device == "cpu" and sys.platform == "linux"
+    context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
+    release_threads()
+    reports, reporter = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory(prefix="fedrt-") as folder, reports, reporter:
+        # A store in a private file opens no port.
+        shared = (job, placement, assignment, Path(folder, "store"), secrets.token_hex(), reporter)
+        processes = [
+            context.Process(target=_rank, args=(rank, os.getpid(), *shared), daemon=False)
+            for rank in range(len(placement.seats))
+        ]
+        try:
+            for process in processes:
+                process.start()
+            return _supervise(processes, reports, job.config.faults.timeout)
+        finally:
+            for process in processes:
+                if process.pid:
+                    process.kill()
+                    process.join()
+                    process.close()
+
+
+def _supervise(
+    processes: "list[multiprocessing.context.ForkProcess | multiprocessing.context.SpawnProcess]",
+    reports: Connection,
+    timeout: float,
+) -> str | None:
+    # Heartbeats cover a frozen rank once the ranks have met. This covers the time before.
+    awake = [time.monotonic()] * len(processes)
+    while True:
+        wait([reports, *(p.sentinel for p in processes if p.exitcode is None)], POLL_SECONDS)
+        statuses = [process.exitcode for process in processes]
+        if reports.poll():
+            kind, _, text = reports.recv_bytes().decode().partition(" ")
+            if kind == "lost":
+                return f"Rank {text} died or stopped answering."
+            if kind == "finished":
+                return None
+            raise (InputError if kind == "refused" else RunError)(text)
+        for rank, (process, status) in enumerate(zip(processes, statuses, strict=True)):
+            if status:
+                how = signal.Signals(-status).name if status < 0 else f"status {status}"
+                return f"Rank {rank} ended with {how}."
+            with contextlib.suppress(psutil.Error):
+                if status == 0 or psutil.Process(process.pid).status() != psutil.STATUS_STOPPED:
+                    awake[rank] = time.monotonic()
+            if time.monotonic() - awake[rank] > timeout:
+                return f"Rank {rank} stopped answering."
+
+
+def _rank(
+    rank: int,
+    parent: int,
+    job: Job,
+    placement: Placement,
+    assignment: Assignment,
+    store: Path,
+    secret: str,
+    reporter: Connection,
+) -> None:
+    # Ctrl-C reaches the whole process group. The launcher alone answers it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def report(kind: str, text: object, status: int) -> NoReturn:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            reporter.send_bytes(f"{kind} {text}".encode(errors="replace"))
+        leave(status)
+
+    try:
+        pin(placement.seats[rank], job.config.engine.threads or 1)
+        follow_parent(parent)
+        ranks = len(placement.seats)
+        meeting = Meeting(dist.FileStore(str(store), -1), rank, ranks, secret)
+        world = World(meeting, "127.0.0.1", on_loss=lambda lost: report("lost", lost, LOST))
+        if rank:
+            work(job, placement, world)
+            leave(0)
+        coordinate(job, placement, assignment, world)
+        report("finished", "", 0)
+    except InputError as error:
+        report("refused", error, 2)
+    except RunError as error:
+        report("failed", error, 1)
+    except Exception:
+        # A transfer with a dead peer fails too. If that is the cause, its report comes first.
+        time.sleep(1)
+        report("failed", f"Rank {rank} failed.\n{traceback.format_exc()}", 1)

@@ -1,0 +1,131 @@
+"""A run folder, from Python."""
+
+import contextlib
+import csv
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fedrt.base.errors import InputError
+from fedrt.launcher.prepare import load_job
+from fedrt.launcher.settings import Layer, read_toml
+from fedrt.launcher.start import saved_layers
+from fedrt.plugin.weights import Weights
+from fedrt.results.folder import FORMAT_VERSION, RunFolder
+from fedrt.runtime.coordinator import Coordinator
+from fedrt.runtime.job import Job
+from fedrt.runtime.ledger import Ledger
+from fedrt.runtime.placement import repeatable
+from fedrt.runtime.pool import Pool
+from fedrt.runtime.store import Store
+from fedrt.runtime.worker import Worker
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Result:
+    """`rounds` and `clients` are lists of plain records, which `pandas.DataFrame` takes."""
+
+    folder: Path
+    changes: Layer = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_toml(self.folder / "config.toml")
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        summary: dict[str, Any] = json.loads(self._finished("summary.json").read_bytes())
+        if summary["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{self.folder} was written by a later fedrt. Upgrade fedrt to open it."
+            )
+        return summary
+
+    @cached_property
+    def rounds(self) -> list[dict[str, Any]]:
+        path = self.folder / "rounds.jsonl"
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        # A running job may be in the middle of a line.
+        return [json.loads(line) for line in lines if line.endswith(b"\n")]
+
+    @cached_property
+    def clients(self) -> list[dict[str, Any]]:
+        with self._finished("clients.csv").open(encoding="utf-8", newline="") as file:
+            return [
+                {k: v if k == "name" else json.loads(v or "null") for k, v in row.items()}
+                for row in csv.DictReader(file)
+            ]
+
+    def model(self) -> nn.Module:
+        """The final global model, in evaluation mode."""
+        if self.summary["model_sha256"] is None:
+            raise InputError("This method has no global model. Use personal_model(client).")
+        module = self._job.engine(CPU).architecture("").module
+        module.load_state_dict(safetensors.torch.load_file(self.folder / "model.safetensors"))
+        return module.eval()
+
+    def personal_model(self, client: int) -> nn.Module:
+        """The model behind a client's accuracy, fine-tuning included, from the last checkpoint."""
+        if not 0 <= client < self._job.partition.clients:
+            raise InputError(
+                f"The clients are 0 to {self._job.partition.clients - 1}, not {client}."
+            )
+        with self._restored() as coordinator:
+            model, engine = coordinator.evaluator.export(client), coordinator.worker.engine
+        members = [model] if isinstance(model, Weights) else model.members
+        modules = [engine.architecture(own.architecture).instantiate(own) for own in members]
+        if isinstance(model, Weights):
+            return modules[0].eval()
+        return MixtureModule(modules, model.shares, self._job.dataset.classes is not None).eval()
+
+    @cached_property
+    def _job(self) -> Job:
+        return load_job(saved_layers(self.folder, self.changes))
+
+    @contextlib.contextmanager
+    def _restored(self) -> Iterator[Coordinator]:
+        config = self._job.config
+        with tempfile.TemporaryDirectory() as scratch, repeatable(CPU, config.engine.threads or 1):
+            store = Store(Path(scratch, "spill"), int(config.state.cache_mb * 1e6))
+            pool = Pool(Worker(self._job, CPU), [0], None, Ledger(CPU, None))
+            coordinator = Coordinator(pool, RunFolder(self.folder), store)
+            with contextlib.closing(store):
+                if coordinator.restore(force=False) != self.summary["rounds"]:
+                    raise InputError(
+                        f"{self.folder} has no whole checkpoint of its last round. "
+                        f"Make one with: {coordinator.folder.resume_command} checkpoint.every=1"
+                    )
+                yield coordinator
+
+    def _finished(self, name: str) -> Path:
+        if not (self.folder / "summary.json").exists():
+            command = RunFolder(self.folder).resume_command
+            raise InputError(f"{self.folder} is unfinished. To go on: {command}")
+        return self.folder / name
+
+
+class MixtureModule(nn.Module):
+    """Gives the logarithm of the mixed class probabilities or, for regression, the mixed outputs."""
+
+    shares: Tensor
+
+    def __init__(self, members: list[nn.Module], shares: list[float], classifies: bool) -> None:
+        super().__init__()
+        self.members, self.classifies = nn.ModuleList(members), classifies
+        self.register_buffer("shares", torch.tensor(shares))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = torch.stack([member(inputs) for member in self.members], dim=-1)
+        if self.classifies:
+            return (outputs.log_softmax(1) + self.shares.log()).logsumexp(-1)
+        return outputs @ self.shares.to(outputs)

@@ -1,0 +1,109 @@
+"""The one path from settings to a finished run folder."""
+
+import contextlib
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedrt.base.errors import InputError
+from fedrt.base.references import spell
+from fedrt.launcher import torchrun
+from fedrt.launcher.placement import Host, place
+from fedrt.launcher.prepare import load_job, resolve
+from fedrt.launcher.processes import launch
+from fedrt.launcher.settings import Layer, read_source
+from fedrt.results.folder import RunFolder
+from fedrt.runtime.job import Job
+from fedrt.runtime.placement import pin
+from fedrt.runtime.ranks import Assignment, coordinate
+
+OnRound = Callable[[dict[str, Any]], None]
+# What a resumed run may change: nothing that its results so far depend on.
+# fmt: off
+RESUMABLE = (
+    "rounds", "workers", "device", "data.path", "checkpoint.", "faults.", "metrics.", "state.",
+    "profile", "quiet",
+)
+# fmt: on
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM. The message says how to go on."""
+
+
+def start(
+    layers: Sequence[Layer],
+    on_round: OnRound | None = None,
+    resumed: RunFolder | None = None,
+    force: bool = False,
+) -> Path:
+    meeting = torchrun.meet() if torchrun.has_peers() else None
+    job = load_job(layers)
+    if meeting:
+        world, placement = torchrun.join(meeting, job)
+        if meeting.rank:
+            return torchrun.serve(job, placement, world)
+    else:
+        host, world = Host.here(job.config.device), None
+        workers = 0 if torchrun.is_rank() else job.config.workers
+        workers = host.default_workers(job.cohort) if workers is None else workers
+        placement = place([(host, workers + 1)])
+    job = resolve(job, placement)
+    folder = resumed or _new_folder(job)
+    assignment = Assignment(folder, force, on_round)
+    try:
+        with folder.lock():
+            if not resumed:
+                folder.write_config(job.config)
+            if world:
+                torchrun.announce(job, folder, world)
+                pin(placement.seats[0], job.config.engine.threads or 1)
+            if world or not placement.backend:
+                coordinate(job, placement, assignment, world)
+            else:
+                launch(job, placement, assignment)
+    except KeyboardInterrupt:
+        raise Interrupted(f"Interrupted. To go on: {folder.resume_command}") from None
+    except InputError:
+        if not resumed:
+            _remove_if_unused(folder)
+        raise
+    return folder.path
+
+
+def saved_layers(folder: Path, changes: Layer) -> list[Layer]:
+    """A run folder's settings, and changes to those that may change."""
+    if not (folder / "config.toml").is_file():
+        raise InputError(f"{folder} is not a run folder: it has no config.toml.")
+    for key, value in changes.items():
+        # An object from Python is given again, since the configuration only names it.
+        if not key.startswith(RESUMABLE) and (isinstance(value, str | int | float) or "." in key):
+            raise InputError(
+                f"A run cannot go on with another {key}. It may change only "
+                f"{', '.join(key.rstrip('.') for key in RESUMABLE)}. "
+                f"For a new run: fedrt run {folder / 'config.toml'} {key}={value}"
+            )
+    saved = read_source(folder / "config.toml")
+    return [saved | {f"{k}.name" if f"{k}.name" in saved else k: v for k, v in changes.items()}]
+
+
+def _new_folder(job: Job) -> RunFolder:
+    label = re.sub(r"\W", "", spell(job.config.algorithm.name).rpartition(":")[2]).lower()
+
+    def create() -> RunFolder:
+        return RunFolder.create(job.config.out, label)
+
+    return torchrun.own_folder(job.config.out, create) if torchrun.is_rank() else create()
+
+
+def _remove_if_unused(folder: RunFolder) -> None:
+    """A run that was refused before round 1 leaves nothing to stand in the way of the next."""
+    records = folder.path / "rounds.jsonl"
+    if not (folder.path / "checkpoints").exists() and not (
+        records.exists() and records.stat().st_size
+    ):
+        with contextlib.suppress(OSError):
+            for name in ("config.toml", "rounds.jsonl", "trace.json", ".lock", torchrun.MARKER):
+                (folder.path / name).unlink(missing_ok=True)
+            folder.path.rmdir()
