@@ -72,7 +72,7 @@ class UserModel(Model):
 def _copy(module: nn.Module) -> nn.Module:
     # Lazy buffers cannot be deep-copied, so the copy is handed new ones.
     fresh = {
-        id(buffer): nn.UninitializedBuffer(dtype=buffer.dtype)
+        id(buffer): nn.UninitializedBuffer()
         for buffer in module.buffers()
         if nn.parameter.is_lazy(buffer)
     }

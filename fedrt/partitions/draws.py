@@ -46,7 +46,7 @@ def cut(items: int, weights: Floats) -> Ints:
     """The sizes of pieces whose boundaries are floor(items * cumulative share)."""
     cumulative = weights.cumsum()
     # Dividing by the last sum makes it exactly 1, so rounding gives nothing to a weight of 0.
-    sizes = (cumulative / cumulative[-1] * items).astype(np.int64)
+    sizes: Ints = (cumulative / cumulative[-1] * items).astype(np.int64)
     sizes[1:] -= sizes[:-1].copy()
     return sizes
 

@@ -120,7 +120,7 @@ def _load(path: Path, dataset: Dataset) -> Deal:
             raise InputError(f"{path} is damaged: its {what} are missing or wrong. {_REMEDY}")
 
     def integers(key: str, below: int) -> Ints:
-        values = arrays.get(key, np.empty(()))
+        values = arrays.get(key, np.zeros((), dtype=np.int64))
         require(values.ndim == 1 and values.dtype == np.int64, key)
         require(((values >= 0) & (values < below)).all(), key)
         return values
