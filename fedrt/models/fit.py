@@ -22,7 +22,9 @@ def check_fit(module: nn.Module, dataset: Dataset, label: str) -> None:
     """Refuses a module that does not fit, and gives its lazy layers their sizes."""
     shape = (TRIAL_BATCH, *dataset.shape)
     if dataset.vocabulary is None:
-        batch, given = torch.zeros(shape), f"examples of shape {list(dataset.shape)}"
+        double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
+        batch = torch.zeros(shape, dtype=torch.float64 if double else torch.float32)
+        given = f"examples of shape {list(dataset.shape)}"
     else:
         batch = torch.full(shape, dataset.vocabulary - 1)
         given = f"int64 tokens below {dataset.vocabulary} of shape {list(dataset.shape)}"

@@ -42,7 +42,7 @@ def read_classes(folders: list[Path], reading: Reading) -> Raw:
 
 
 def decode(
-    images: Sequence[Path] | Sequence[bytes],
+    images: Sequence[Path | bytes],
     reading: Reading,
     side: int | None = None,
     place: object = "",
