@@ -104,7 +104,7 @@ def _merge(layers: Iterable[Layer]) -> Layer:
 
 def _build(kind: type[T], options: Mapping[str, Any], prefix: str) -> T:
     fields = {name.lower(): name for name in kind.model_fields} | {n: n for n in kind.model_fields}
-    given = {}
+    given: dict[str, Any] = {}
     for option, value in options.items():
         top, *nested = option.split(".")
         if (field := fields.get(top) or fields.get(top.lower())) is None:

@@ -34,8 +34,14 @@ def resolve(job: Job, placement: Placement) -> Job:
         config.algorithm.check(Weights.of(architecture.module, architecture.layout))
     device = torch.device(placement.seats[-1].device).type
     options, notes = choose(engine, device, job.cohort, len(placement.trainers), placement.threads)
-    pinned = {"clients": clients, "cohort": job.cohort, "sample_rate": None, "engine": options}
-    pinned |= {"workers": len(placement.seats) - 1, "device": device}
+    pinned = {
+        "clients": clients,
+        "cohort": job.cohort,
+        "sample_rate": None,
+        "engine": options,
+        "workers": len(placement.seats) - 1,
+        "device": device,
+    }
     return dataclasses.replace(
         job, config=config.model_copy(update=pinned), notes=(*job.notes, *notes)
     )

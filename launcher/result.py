@@ -115,7 +115,7 @@ class Result:
 
 
 class MixtureModule(nn.Module):
-    """Gives the logarithm of the mixed class probabilities or, for regression, the mixed outputs."""
+    """Gives the log of the mixed class probabilities or, for regression, the mixed outputs."""
 
     shares: Tensor
 

@@ -96,7 +96,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes, as in "
-            'algorithm = "fedavg", and decimals a point; a part with options is a table with a name.'
+            'algorithm = "fedavg", and decimals a point. A part with options is a table.'
         ) from error
 
 

@@ -71,7 +71,8 @@ def _import_file(path: Path) -> ModuleType:
     # Named after the whole path, so that two files called model.py do not collide.
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    if not (spec and spec.loader):
+        raise InputError(f"{path} is not a Python file. Check the path.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # As for a script, the file may import its neighbours.
     if str(path.parent) not in sys.path:

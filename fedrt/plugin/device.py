@@ -13,17 +13,18 @@ from fedrt.plugin.messages import Mixture
 from fedrt.plugin.rules import Rule
 from fedrt.plugin.weights import Weights
 
-R = TypeVar("R", bound=Rule, covariant=True)
+R = TypeVar("R", bound=Rule)
+R_co = TypeVar("R_co", bound=Rule, covariant=True)
 Split: TypeAlias = Literal["train", "validation"]
 
 
 @dataclass(frozen=True)
-class Trained(Generic[R]):
+class Trained(Generic[R_co]):
     """The result of local training."""
 
     start: Weights
     weights: Weights
-    rule: R
+    rule: R_co
     """The rule with its fields as training left them."""
     steps: int
     step_weight: float

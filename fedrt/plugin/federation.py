@@ -41,7 +41,7 @@ class Federation(ABC):
         """A client's number of training examples."""
 
     def ask(self, procedure: Procedure, clients: Iterable[int], /, **download: Any) -> Reply:
-        """Runs `procedure(device, **download)`, an async method of the algorithm, on each client."""
+        """Runs `procedure(device, **download)`, an async method of the algorithm, on clients."""
         return self.collect(self.dispatch(procedure, clients, **download))
 
     @abstractmethod
@@ -53,6 +53,10 @@ class Federation(ABC):
     @abstractmethod
     def collect(self, pending: dict[str, Any]) -> Reply:
         """The second half of `ask`, which does the work and books its traffic."""
+
+    @abstractmethod
+    def record(self, **figures: Any) -> None:
+        """Adds plain JSON data to this round's line of rounds.jsonl."""
 
     @abstractmethod
     def new_model(self, purpose: str, architecture: str = "") -> Weights:

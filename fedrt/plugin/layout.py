@@ -48,7 +48,7 @@ class Layout:
 
     @staticmethod
     def of(module: nn.Module, architecture: str = "", head: Sequence[str] = ()) -> "Layout":
-        """Trainable parameters and saved buffers. Frozen parameters never change, so never travel."""
+        """Trainable parameters and saved buffers. Frozen parameters never change or travel."""
         saved = module.state_dict().keys()
         tensors = [(n, p.data, True) for n, p in module.named_parameters() if p.requires_grad]
         tensors += [(n, b, False) for n, b in module.named_buffers() if n in saved]

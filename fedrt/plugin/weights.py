@@ -36,7 +36,7 @@ class Weights:
         return Weights(layout, torch.cat(parts))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The entries in their own types. Integer buffers are averaged as floats, so are rounded."""
+        """The entries in their own types. Integer buffers, averaged as floats, are rounded."""
         return {
             entry.name: (tensor if entry.dtype.is_floating_point else tensor.round()).to(
                 entry.dtype

@@ -112,10 +112,10 @@ class RunFolder:
             text.detach()
 
     def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
-        summary = finite({"format_version": FORMAT_VERSION} | summary)
+        written: dict[str, Any] = finite({"format_version": FORMAT_VERSION} | summary)
         with atomic(self.path / "summary.json") as file:
-            file.write(to_json(summary, indent=2))
-        return summary
+            file.write(to_json(written, indent=2))
+        return written
 
 
 def save_module(module: nn.Module, path: Path) -> str:
@@ -129,7 +129,7 @@ def save_module(module: nn.Module, path: Path) -> str:
 
 def _for_toml(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
     """TOML has no null: it is left out, or written as "none" where the default is something."""
-    table = {}
+    table: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(section := getattr(options, key), Options):
             table[key] = _for_toml(section, value)

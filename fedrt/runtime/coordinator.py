@@ -51,7 +51,8 @@ class Coordinator:
                 f"The run has done {round} rounds already. Set rounds to at least that."
             )
         initial, saved = self.store.get(INITIAL), self.store.get(SERVER)
-        assert initial and saved
+        if not (initial and saved):
+            raise InputError(f"The checkpoints in {self.folder.path} lack the server's state.")
         self.worker.site.initial = self.worker.unpack(initial)
         self.server.model, self.server.state = self.worker.unpack(saved.copy("cpu"))
         self.server.begin(round)
@@ -118,6 +119,7 @@ class Coordinator:
             record["personalized_accuracy"] = figures["personalized_accuracy"]
         # A checkpoint holds its own round's record, so its time is booked to the next round.
         record |= self._settle()
+        record |= {name: own for name, own in activity.figures.items() if name not in record}
         self.store.note(Key("round", round), record)
         self._checkpoint(round)
         return record, test

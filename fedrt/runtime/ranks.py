@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fedrt.base.errors import InputError, RunError
+from fedrt.base.references import spell
 from fedrt.results.folder import RunFolder
 from fedrt.results.observers import Callback, Observers, Progress
 from fedrt.results.prometheus import Prometheus
@@ -155,12 +156,11 @@ def _dismiss(links: Links, ranks: int) -> None:
 
 def _introduce(job: Job, placement: Placement) -> list[str]:
     config, engine = job.config, job.config.engine
-    parts = config.model_dump(include=dict.fromkeys(("algorithm", "data", "model"), {"name"}))
-    algorithm, data, model = (parts[key]["name"] for key in ("algorithm", "data", "model"))
+    algorithm, data, model = (spell(p.name) for p in (config.algorithm, config.data, config.model))
     stacked = f", {engine.stack} clients a stack, {engine.kernel} kernels"
     return [
-        f"{algorithm} on {config.data.path or data} with {model}: {job.partition.clients:,} clients "
-        f"({config.partition.name}), {job.cohort:,} a round, {config.rounds:,} rounds",
+        f"{algorithm} on {config.data.path or data} with {model}: {job.partition.clients:,} "
+        f"clients ({config.partition.name}), {job.cohort:,} a round, {config.rounds:,} rounds",
         *placement.describe(),
         f"tensors: {placement.backend or 'in process'}, {config.transfer}; engine: {engine.name}"
         + (stacked if engine.name == "stacked" else ""),

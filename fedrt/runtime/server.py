@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import json
 from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -41,6 +42,7 @@ class Activity:
     steps: int = 0
     loss_sum: float = 0.0
     validation: list[float] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
 
 
 class Server(Federation):
@@ -119,6 +121,10 @@ class Server(Federation):
             raise NobodyContributed(f"Every client returned NaN or infinity in round {self.round}.")
         ordered = {name: dict(sorted(individual[name].items())) for name in sorted(individual)}
         return Reply(sorted(contributors), fold.values() | ordered), scores
+
+    def record(self, **figures: Any) -> None:
+        if not self.ledger.evaluating:
+            self.activity.figures |= json.loads(json.dumps(figures, default=lambda v: v.tolist()))
 
     def new_model(self, purpose: str, architecture: str = "") -> Any:
         return self.worker.engine.new_model(architecture, "server", purpose)

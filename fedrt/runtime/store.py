@@ -106,7 +106,8 @@ class Store:
             self._database = sqlite3.connect(self.spill, isolation_level=None)
             self._database.executescript(
                 "PRAGMA page_size = 65536; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
-                "CREATE TABLE pieces (kind, number, piece, data, PRIMARY KEY (kind, number, piece));"
+                "CREATE TABLE pieces (kind, number, piece, data,"
+                " PRIMARY KEY (kind, number, piece));"
                 # One endless transaction: pages are written only when SQLite's own cache is full.
                 "BEGIN"
             )

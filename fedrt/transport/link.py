@@ -9,7 +9,7 @@ from fedrt.transport.tensors import TensorLink
 def announcement(message: Message) -> dict[str, Any]:
     # Packets that repeat, as a shared download does, have their header sent once.
     places: dict[int, int] = {}
-    distinct = []
+    distinct: list[list[Any]] = []
     for packet in message.packets:
         if id(packet) not in places:
             places[id(packet)] = len(distinct)
