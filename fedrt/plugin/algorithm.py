@@ -19,6 +19,9 @@ class Algorithm(Part):
     defaults: ClassVar[dict[str, Any]] = {}
     """Settings that the method needs unless a preset or the user says otherwise."""
 
+    uploads_updates: ClassVar[bool] = True
+    """False if clients upload models rather than changes, which cannot be sparsified or clipped."""
+
     def check(self, model: Weights) -> None:
         """Raises `InputError`, before any worker starts, if the method cannot apply."""
 
