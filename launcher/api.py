@@ -20,8 +20,10 @@ def run(
     `**{"local.lr": 0.1}`. `algorithm`, `model`, `data` and `loss` also take Python objects.
     `on_round` is called with each round's record, in the coordinator's process.
     """
-    layer = _layer(settings)
-    return Result(start([read_source(source) if source else {}, layer], on_round), _objects(layer))
+    layer = as_layer(settings)
+    return Result(
+        start([read_source(source) if source else {}, layer], on_round), objects_in(layer)
+    )
 
 
 def resume(
@@ -35,15 +37,15 @@ def resume(
 
 def load(folder: str | Path, /, **settings: Any) -> Result:
     """Opens a run folder. To rebuild models, objects that came from Python are passed again."""
-    layer = _layer(settings)
-    changes = _objects(layer)
+    layer = as_layer(settings)
+    changes = objects_in(layer)
     saved_layers(Path(folder), {})
     own = tuple(f"{part}." for part in changes if isinstance(settings.get(part), Part))
     rest = {key: value for key, value in layer.items() if key.removesuffix(".name") not in changes}
     return Result(Path(folder), changes | {k: v for k, v in rest.items() if not k.startswith(own)})
 
 
-def _layer(settings: dict[str, Any]) -> Layer:
+def as_layer(settings: dict[str, Any]) -> Layer:
     layer = Layer()
     for key, value in settings.items():
         if key == "algorithm" and isinstance(value, Part):
@@ -58,6 +60,6 @@ def _layer(settings: dict[str, Any]) -> Layer:
     return layer
 
 
-def _objects(layer: Layer) -> Layer:
+def objects_in(layer: Layer) -> Layer:
     named = {key.removesuffix(".name"): value for key, value in layer.items()}
     return {k: v for k, v in named.items() if k in (*PARTS, "loss") and not isinstance(v, str)}

@@ -22,6 +22,11 @@ class Algorithm(Part):
     uploads_updates: ClassVar[bool] = True
     """False if clients upload models rather than changes, which cannot be sparsified or clipped."""
 
+    @property
+    def needs(self) -> set[str]:
+        """What the data must have: `classes`, `numbers` (no tokens), `validation`, `unlabelled`."""
+        return set()
+
     def check(self, model: Weights) -> None:
         """Raises `InputError`, before any worker starts, if the method cannot apply."""
 

@@ -40,6 +40,10 @@ class Federation(ABC):
     def size(self, client: int) -> int:
         """A client's number of training examples."""
 
+    @abstractmethod
+    def initial(self, client: int) -> Weights:
+        """A client's `Device.initial`. It follows from the seed, so it need not be sent."""
+
     def ask(self, procedure: Procedure, clients: Iterable[int], /, **download: Any) -> Reply:
         """Runs `procedure(device, **download)`, an async method of the algorithm, on clients."""
         return self.collect(self.dispatch(procedure, clients, **download))

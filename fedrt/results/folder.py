@@ -27,7 +27,9 @@ LOCK = ".lock"
 # fmt: off
 CLIENT_COLUMNS = (
     "client", "train_size", "test_size", "rounds", "accuracy", "bytes_down", "bytes_up", "loss",
-    "accuracy_before_finetune", "validation_accuracy", "newcomer", "name",
+    "validation_accuracy", "validation_loss", "accuracy_before_finetune", "loss_before_finetune",
+    "validation_accuracy_before_finetune", "validation_loss_before_finetune", "newcomer", "name",
+    "class_counts",
 )
 # fmt: on
 

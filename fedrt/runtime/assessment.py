@@ -30,13 +30,18 @@ async def assess(
         else:
             model = await algorithm.personal(device, **download)
         if config.finetune.epochs:
-            scores["accuracy_before_finetune"] = score(device, model, "test").accuracy
+            scores = {f"{name}_before_finetune": v for name, v in _scores(device, model).items()}
             model = await _tune(config, device, model, config.finetune.epochs, "finetune")
-    test = score(device, model, "test")
-    return model, scores | {
+    return model, scores | _scores(device, model)
+
+
+def _scores(device: SimulatedDevice, model: Personal) -> dict[str, float | None]:
+    test, validation = score(device, model, "test"), score(device, model, "validation")
+    return {
         "accuracy": test.accuracy,
         "loss": test.loss if len(test.labels) else None,
-        "validation_accuracy": score(device, model, "validation").accuracy,
+        "validation_accuracy": validation.accuracy,
+        "validation_loss": validation.loss if len(validation.labels) else None,
     }
 
 

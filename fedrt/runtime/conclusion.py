@@ -7,17 +7,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
+from fedrt.plugin.algorithm import Algorithm
 from fedrt.results import metrics
 from fedrt.results.hardware import describe_hardware
 from fedrt.runtime.evaluation import Test
-from fedrt.runtime.job import versions
+from fedrt.runtime.job import Job, versions
 from fedrt.runtime.placement import Placement
 from fedrt.runtime.store import Key, Store
 
 if TYPE_CHECKING:
     from fedrt.runtime.coordinator import Coordinator
+
+PICTURED_CLASSES, PICTURED_CLIENTS = 200, 500
 
 
 def conclude(
@@ -49,6 +53,8 @@ def conclude(
     setup, links = store.recall(Key("setup")), coordinator.pool.links
     summary = {
         "algorithm": config.algorithm.model_dump()["name"],
+        "personalizes": type(config.algorithm).personal is not Algorithm.personal
+        or config.eval.name == "last_local",
         "rounds": config.rounds,
         **metrics.over_rounds(records(), config.rounds - (config.eval.window or job.cohort)),
         **metrics.personalized(members.values()),
@@ -74,6 +80,7 @@ def conclude(
         "dropped_messages": links.hub.dropped if links else 0,
         "hardware": describe_hardware(torch.cuda.is_initialized()),
         "versions": versions() | {"python": platform.python_version()},
+        "identity": job.identity,
         "notes": job.notes,
     }
     return folder.write_summary(summary)
@@ -91,7 +98,18 @@ def _client_row(coordinator: "Coordinator", client: int, scores: metrics.Scores)
         "bytes_down": down,
         "bytes_up": up,
         "newcomer": int(client >= job.members),
+        "class_counts": _class_counts(job, client),
     }
+
+
+def _class_counts(job: Job, client: int) -> list[int] | None:
+    """As much as a picture of the partition can show."""
+    classes = job.dataset.classes
+    if classes is None or classes > PICTURED_CLASSES or client >= PICTURED_CLIENTS:
+        return None
+    labels = job.dataset.train.labels[job.partition.rows(client, "train")]
+    counts: list[int] = np.bincount(labels, minlength=classes).tolist()
+    return counts
 
 
 def _state_digest(store: Store) -> str:

@@ -27,6 +27,11 @@ class Site:
     engine: Engine
     initial: Weights
 
+    def start(self, client: int) -> Weights:
+        if self.job.config.personal_init == "shared":
+            return self.initial.clone()
+        return self.engine.new_model("", "client", client)
+
 
 class SimulatedDevice(Device):
     def __init__(
@@ -74,8 +79,7 @@ class SimulatedDevice(Device):
 
     @property
     def initial(self) -> Weights:
-        shared = self._config.personal_init == "shared"
-        return self._site.initial.clone() if shared else self.new_model()
+        return self._site.start(self.id)
 
     def new_model(self, architecture: str = "") -> Weights:
         return self._engine.new_model(architecture, "client", self.id)

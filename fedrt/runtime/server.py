@@ -16,6 +16,7 @@ from fedrt.partitions import Split
 from fedrt.plugin.device import Device
 from fedrt.plugin.federation import Federation, Procedure
 from fedrt.plugin.messages import Each, Reply
+from fedrt.plugin.weights import Weights
 from fedrt.runtime.device import SimulatedDevice
 from fedrt.runtime.driver import Work, drive
 from fedrt.runtime.folding import Fold
@@ -64,6 +65,9 @@ class Server(Federation):
 
     def size(self, client: int) -> int:
         return self.job.partition.size(client)
+
+    def initial(self, client: int) -> Weights:
+        return self.worker.site.start(client)
 
     def dispatch(
         self, procedure: Procedure, clients: Iterable[int], /, **download: Any
