@@ -14,6 +14,7 @@ __all__ = ["NAMES", "Model", "choose", "default_name"]
 _BUILT_IN: dict[str, tuple[type[Model], str]] = {
     "linear": (dense.Linear, "One linear layer: logistic or linear regression"),
     "mlp": (dense.Mlp, "The FedAvg paper's perceptron, with two hidden layers of 200"),
+    "mlp_bn": (dense.NormalisedMlp, "mlp with BatchNorm after each hidden layer"),
     "lenet5": (images.LeNet5, "LeNet-5, as in FedZoo-Bench"),
     "lenet5_wide": (images.WideLeNet5, "LeNet-5 at three times the width"),
     "lenet5_small": (images.SmallLeNet5, "Two convolutions and two linear layers"),

@@ -12,6 +12,7 @@ from fedrt.models.model import Model
 
 class Linear(Model):
     hidden: ClassVar[tuple[int, ...]] = ()
+    batch_norm: ClassVar[bool] = False
 
     def _create(self, dataset: Dataset) -> nn.Module:
         if dataset.vocabulary is not None:
@@ -19,10 +20,15 @@ class Linear(Model):
         layers: list[nn.Module] = [nn.Flatten()]
         features = math.prod(dataset.shape)
         for width in self.hidden:
-            layers += [nn.Linear(features, width), nn.ReLU()]
+            norm = [nn.BatchNorm1d(width)] if self.batch_norm else []
+            layers += [nn.Linear(features, width), *norm, nn.ReLU()]
             features = width
         return chain(*layers, nn.Linear(features, dataset.outputs))
 
 
 class Mlp(Linear):
     hidden = (200, 200)
+
+
+class NormalisedMlp(Mlp):
+    batch_norm = True

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 _STEMS: dict[type[nn.Module], str] = {
     nn.Conv2d: "conv",
+    nn.BatchNorm1d: "bn",
     nn.BatchNorm2d: "bn",
     nn.MaxPool2d: "pool",
     nn.AdaptiveAvgPool2d: "pool",

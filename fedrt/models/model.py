@@ -87,7 +87,7 @@ class Model(Part):
             nn.ReLU(),
             nn.Linear(last.in_features, width),
             nn.Linear(width, last.out_features),
-        )
+        ).to(last.weight.dtype)
         if last is module:
             return projected
         module.set_submodule(layers[-1], projected)
