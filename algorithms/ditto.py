@@ -2,14 +2,21 @@
 Personalization").
 
 FedAvg on w. In the same visit, the personal model v_i = SGD(v_i) with λ(v_i − w) added to each
-gradient, where w is the model as downloaded.
+gradient, where w is the model as downloaded. A client that was never sampled is served w, and a
+newcomer runs the personal update once from w.
 """
 
 from typing import Literal
 
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, NonNegativeInt
 
-from fedrt import Device, FedAvg, Pull, Upload, Weights
+from fedrt import Batch, Device, FedAvg, Pull, Upload, Weights
+
+
+class PullWithBuffers(Pull):
+    def step(self, batch: Batch, model: Weights) -> None:
+        super().step(batch, model)
+        model.add_(model.buffers - self.anchor, -batch.lr * self.strength)
 
 
 class Ditto(FedAvg):
@@ -19,6 +26,10 @@ class Ditto(FedAvg):
     """λ, the strength of the pull."""
     term: Literal["inside", "outside"] = "inside"
     """`outside` applies the pull after the step, past momentum, as both benchmarks do."""
+    personal_epochs: NonNegativeInt | None = None
+    """Epochs a visit for the personal model: by default `local.epochs`."""
+    buffers: Literal["own", "as_parameters"] = "own"
+    """`as_parameters` pulls BatchNorm statistics too, as FedZoo-Bench does."""
 
     async def client(self, device: Device, model: Weights) -> Upload:
         upload = await super().client(device, model)
@@ -27,7 +38,10 @@ class Ditto(FedAvg):
         return upload
 
     async def personalize(self, device: Device, mine: Weights, model: Weights) -> Weights:
-        return (await device.train(mine, Pull(model, self.lam, self.term == "outside"))).weights
+        rule = Pull if self.buffers == "own" else PullWithBuffers
+        epochs = device.local.epochs if self.personal_epochs is None else self.personal_epochs
+        pull = rule(model, self.lam, self.term == "outside")
+        return (await device.train(mine, pull, epochs=epochs)).weights
 
     async def personal(self, device: Device, model: Weights) -> Weights:
         return device.state.get("personal") or model

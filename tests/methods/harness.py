@@ -44,6 +44,33 @@ def normed():
     return nn.Sequential(*layers).double()
 
 
+def one_weight(targets, sizes, loss):
+    """Settings for hand calculations: the model is one number w, from 0, and outputs itself.
+
+    Client i has `sizes[i]` examples, all with the target `targets[i]`.
+    """
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    labels = np.array(targets, np.float32)[owners, None]
+    examples = Examples(np.ones_like(labels), labels, owners)
+
+    def model():
+        layer = nn.Linear(1, 1, bias=False).double()
+        nn.init.zeros_(layer.weight)
+        return layer
+
+    data = Dataset(examples, examples, None, tuple(map(str, range(len(sizes)))))
+    return {"data": data, "model": model, "loss": loss}
+
+
+def half_square(outputs, targets):
+    return (outputs - targets).square().sum(1) / 2
+
+
+def slope(outputs, targets):
+    """With `one_weight`, a client's gradient is its target, wherever w is."""
+    return (outputs * targets).sum(1)
+
+
 class Run:
     """A finished run, opened up: `Run("fedprox", {"mu": 1}, rounds=3, local={"lr": 0})`.
 
@@ -53,6 +80,7 @@ class Run:
     def __init__(self, algorithm, options=(), *, data=None, model=mlp, local=(), **settings):
         self.data, self.factory = data or make_data(), model
         settings = {"rounds": 2, "partition": "natural", "workers": 0, "quiet": True} | settings
+        settings.setdefault("engine.threads", 1)
         settings |= {f"algorithm.{name}": value for name, value in dict(options).items()}
         self._scratch = tempfile.TemporaryDirectory()
         self.result = fedrt.run(
@@ -104,6 +132,12 @@ class Run:
     def batches(self, round, client, *args, **kwargs):
         inputs, labels = self.examples(client)
         return [(inputs[at], labels[at]) for at in self.order(round, client, *args, **kwargs)]
+
+    def fedavg(self, module, round, extra_loss=None):
+        """A reference round of FedAvg from `module`, weighted by size."""
+        cohort = self.cohorts[round - 1]
+        trained = [self.sgd(module, self.batches(round, c), extra_loss) for c in cohort]
+        return average(trained, [self.size(client) for client in cohort])
 
     def optimizer(self, parameters):
         local = self.local
