@@ -165,6 +165,7 @@ SETS = {
         ),
         defaults={"test_fraction": 0.1, "min_examples": 50},
     ),
+    "synthetic": Known("the FedProx paper's 60 features and 10 classes, for any number of devices"),
 }
 
 NAMES = {name: known.description for name, known in SETS.items()}

@@ -1,9 +1,12 @@
 """What every reader produces and the rest of fedrt consumes."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from fedrt.data.synthetic import Devices
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Dataset:
     classes: int | None
     """The number of classes, or None for regression."""
     client_names: tuple[str, ...] = ()
+    devices: "Devices | None" = None
+    """Set if examples are made on demand. A split can then be indexed, but never read whole."""
     vocabulary: int | None = None
     """The number of token ids when inputs are tokens, which reach the model as int64."""
     embedding: NDArray[Any] | None = None

@@ -15,6 +15,7 @@ from fedrt.data.labels import natural_order
 
 MAX_UNPACKED_BYTES = 16 << 30
 _CHUNK_BYTES = 1 << 22
+_TYPED = str.maketrans({"‘": "'", "’": "'", "“": '"', "”": '"', "–": "-", "—": "--", "…": "..."})
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -40,6 +41,11 @@ def blame(place: object) -> Iterator[None]:
         ) from error
 
 
+def plain_punctuation(text: str) -> str:
+    """Undoes a word processor's curly quotes and long dashes."""
+    return text.translate(_TYPED)
+
+
 def children(folder: Path) -> list[Path]:
     """What a folder holds, without what operating systems and editors leave in it."""
     clutter = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
@@ -62,8 +68,9 @@ def read_bytes(path: Path) -> bytes:
         return b"".join(_chunks(path))
 
 
-def open_text(path: Path) -> IO[str]:
-    return io.TextIOWrapper(open_bytes(path), _encoding(path), "replace", newline="")
+def open_text(path: Path, legacy: str = "cp1252") -> IO[str]:
+    """`legacy` is the encoding of a file that is not Unicode."""
+    return io.TextIOWrapper(open_bytes(path), _encoding(path) or legacy, "replace", newline="")
 
 
 def marked_encoding(head: bytes) -> str | None:
@@ -78,7 +85,7 @@ def marked_encoding(head: bytes) -> str | None:
     return "utf-16-be" if zeros == [True, False] * 2 else None
 
 
-def _encoding(path: Path) -> str:
+def _encoding(path: Path) -> str | None:
     decoder = codecs.getincrementaldecoder("utf-8")()
     try:
         for index, chunk in enumerate(_chunks(path)):
@@ -86,7 +93,7 @@ def _encoding(path: Path) -> str:
                 return wide
             decoder.decode(chunk)
     except UnicodeDecodeError:
-        return "cp1252"
+        return None
     return "utf-8-sig"
 
 

@@ -29,7 +29,7 @@ class Reading(Part):
     test_path: Location | None = None
     """The test examples, where they are kept apart from `path`."""
     test_fraction: float | None = Field(None, gt=0, lt=1)
-    """The share held out when the data has no test split: 0.2, or 0.1 for sent140."""
+    """The share held out when the data has no test split: 0.2, or 0.1 for sent140 and synthetic."""
     split_seed: int = Field(0, ge=0)
     """Seeds that split. It is apart from the run's seed, so that runs share one test set."""
     target: Literal["auto", "classes", "values"] = "auto"

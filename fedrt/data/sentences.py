@@ -12,7 +12,7 @@ import numpy as np
 
 from fedrt.base.errors import InputError
 from fedrt.data.arrays import Encoded, require_finite
-from fedrt.data.files import blame, open_text
+from fedrt.data.files import blame, open_text, plain_punctuation
 from fedrt.data.raw import Array
 
 LENGTH = 25
@@ -22,7 +22,10 @@ _TOKEN = re.compile(r"[\w']+|[.,!?;]")
 
 def encode(train: Array, test: Array, glove: str | None) -> Encoded:
     """The last id stands for unknown words and for padding."""
-    both = [[_TOKEN.findall(line)[:LENGTH] for line in split.tolist()] for split in (train, test)]
+    both = [
+        [_TOKEN.findall(plain_punctuation(line))[:LENGTH] for line in split.tolist()]
+        for split in (train, test)
+    ]
     embedding = None
     if glove:
         # The vectors are frozen, so leaving out words that never occur changes no prediction.

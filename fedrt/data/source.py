@@ -1,17 +1,17 @@
 """The `data.*` options, and the way from them to a dataset."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.references import is_reference, spell
 from fedrt.data import download, store
 from fedrt.data.catalog import SETS, Known
-from fedrt.data.dataset import Dataset
+from fedrt.data.dataset import Dataset, Examples
 from fedrt.data.formats.survey import Found, locate, survey
 from fedrt.data.prepare import prepare
 from fedrt.data.raw import Raw, Rows
@@ -90,7 +90,38 @@ class Source(Reading):
         )
 
 
+class Synthetic(Source):
+    """The FedProx paper's data. Each device's examples are made from its id when they are read."""
+
+    alpha: float = Field(1.0, ge=0, le=1e6)
+    """The spread of the devices' mean weights. It moves all classes alike, and so no label."""
+    beta: float = Field(1.0, ge=0, le=1e6)
+    """The spread of the devices' mean inputs."""
+    iid: bool = False
+    """Whether all devices share one model and one distribution of inputs."""
+    examples: int | None = Field(None, ge=1, le=100_000)
+    """Training examples a device. By default the sizes are log-normal, from 45 upwards."""
+    test_devices: PositiveInt = 100
+    """The global model is tested on the test examples of at most this many devices."""
+    seed: int = Field(0, ge=0)
+    """Seeds the data. It is apart from the run's seed, so that runs share their devices."""
+
+    def load(self, seed: int, regression: bool) -> Dataset:
+        from fedrt.data import synthetic
+
+        for option, field in Source.model_fields.items():
+            if option not in ("name", "test_fraction") and getattr(self, option) != field.default:
+                raise InputError(f"data.{option} does not apply to synthetic data. Remove it.")
+        options = self.model_dump(exclude=set(Source.model_fields))
+        devices = synthetic.Devices(**options, test_fraction=self.test_fraction or 0.1)
+        train, test = (Examples(*synthetic.columns(devices, split)) for split in ("train", "test"))
+        fingerprint = store.digest_of(asdict(devices))
+        return Dataset(train, test, synthetic.CLASSES, devices=devices, fingerprint=fingerprint)
+
+
 def choose(name: Any) -> type[Source]:
+    if isinstance(name, str) and name == "synthetic":
+        return Synthetic
     if is_reference(name) or name in SETS or name == "file":
         return Source
     if name and (Path(name).suffix or Path(name).exists()):

@@ -19,14 +19,14 @@ from fedrt.data.dataset import Dataset, Examples
 from fedrt.data.raw import Array, Windows
 
 # Raise this whenever the same file and options would decode to something else.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHUNK_BYTES = 1 << 24
-_RECORDED = [f.name for f in fields(Dataset) if f.name not in ("train", "test", "embedding")]
+_RECORDED = {field.name for field in fields(Dataset)} - {"train", "test", "embedding", "devices"}
 
 
 def cached(key: object, stamp: str, decode: Callable[[], Dataset]) -> Dataset:
     """The entry for `key`, decoded first unless a whole one with this `stamp` is there."""
-    entry = cache_folder("data") / _digest([FORMAT_VERSION, key])[:24]
+    entry = cache_folder("data") / digest_of([FORMAT_VERSION, key])[:24]
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
@@ -46,7 +46,7 @@ def cached(key: object, stamp: str, decode: Callable[[], Dataset]) -> Dataset:
 def stamp_files(paths: Iterable[Path]) -> str:
     """A mark that changes when a file among or under `paths` does, without reading any."""
     found = ((name, os.stat(name)) for path in paths for name in _files(path))  # noqa: PTH116
-    return _digest(sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found))
+    return digest_of(sorted((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in found))
 
 
 def fingerprint(dataset: Dataset) -> str:
@@ -64,12 +64,12 @@ def _files(path: Path) -> Iterator[str]:
         yield from filter(os.path.isfile, (f"{folder}/{name}" for name in names if name[0] != "."))
 
 
-def _digest(value: object) -> str:
+def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _fingerprint(dataset: Dataset, hashes: dict[str, str]) -> str:
-    return _digest([hashes, dataset.shape, dataset.classes, dataset.vocabulary])
+    return digest_of([hashes, dataset.shape, dataset.classes, dataset.vocabulary])
 
 
 def _arrays(dataset: Dataset) -> Iterator[tuple[str, Array]]:

@@ -11,6 +11,7 @@ from fedrt.partitions.dirichlet import Dirichlet, DirichletClient, FbDirichlet
 from fedrt.partitions.natural import Natural
 from fedrt.partitions.partition import Listed, Partition, Split
 from fedrt.partitions.partitioner import Partitioner
+from fedrt.partitions.resample import Resample
 from fedrt.partitions.saved import Saved
 
 __all__ = ["NAMES", "Listed", "Partition", "Partitioner", "Split", "choose", "default_name"]
@@ -24,6 +25,7 @@ _BUILT_IN: dict[str, tuple[type[Partitioner], str]] = {
     "quantity": (Quantity, "The same mix of classes, in sizes from a Dirichlet draw"),
     "natural": (Natural, "The data's own clients: writers, speakers, users"),
     "fb_dirichlet": (FbDirichlet, "FedBench's Dirichlet split of both training and test data"),
+    "resample": (Resample, "Any number of clients, each drawing from all the data when sampled"),
     "saved": (Saved, "A split that `fedrt partition` saved"),
 }
 
@@ -38,4 +40,4 @@ def choose(name: Any) -> type[Partitioner]:
 
 
 def default_name(dataset: Dataset) -> str:
-    return "iid" if dataset.train.owners is None else "natural"
+    return "iid" if dataset.train.owners is None and dataset.devices is None else "natural"

@@ -7,13 +7,13 @@ from fedrt.base.errors import InputError
 from fedrt.partitions import draws
 from fedrt.partitions.draws import Table
 from fedrt.partitions.groups import Groups, Ints
-from fedrt.partitions.partitioner import Synthetic
+from fedrt.partitions.partitioner import Pooled
 
 # The most random numbers that are held at once while clients draw their classes.
 _BLOCK = 1_000_000
 
 
-class LabelSkew(Synthetic):
+class LabelSkew(Pooled):
     classes: PositiveInt = 2
     """The number of classes that each client holds."""
 
@@ -83,7 +83,7 @@ class LabelSkew(Synthetic):
         return owned
 
 
-class Shards(Synthetic):
+class Shards(Pooled):
     """McMahan et al. (2017)."""
 
     shards: PositiveInt = 2

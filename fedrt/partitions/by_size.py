@@ -7,10 +7,10 @@ from fedrt.partitions import draws
 from fedrt.partitions.draws import Table
 from fedrt.partitions.groups import Ints
 from fedrt.partitions.local_tests import LocalTest
-from fedrt.partitions.partitioner import Concentration, Synthetic
+from fedrt.partitions.partitioner import Concentration, Pooled
 
 
-class Iid(Synthetic):
+class Iid(Pooled):
     local_test: LocalTest = "whole"
     """A client's test set: the whole set, all of its classes, or a matching share."""
 

@@ -12,7 +12,7 @@ from fedrt.partitions import draws
 from fedrt.partitions.draws import Floats, Table
 from fedrt.partitions.groups import Groups, Ints
 from fedrt.partitions.local_tests import LocalTest, classes_of
-from fedrt.partitions.partitioner import Concentration, Deal, Synthetic, share_of
+from fedrt.partitions.partitioner import Concentration, Deal, Pooled, share_of
 
 MAX_PAIRS = 50_000_000
 # The fixed cost of dividing one class, in random numbers.
@@ -21,7 +21,7 @@ _CLASS_COST = 500
 _SIZE_CONCENTRATION = 10.0
 
 
-class _Skewed(Synthetic):
+class _Skewed(Pooled):
     alpha: Concentration = 0.5
     """The Dirichlet concentration. Smaller is more skewed."""
 

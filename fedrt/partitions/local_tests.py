@@ -1,5 +1,6 @@
 """Clients' test sets, where the partition or the data does not bring its own."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -21,13 +22,13 @@ class Whole:
 class ByClass:
     """All test examples of each class that a client holds. They overlap, so none is stored."""
 
-    def __init__(self, dataset: Dataset, *held: Groups) -> None:
+    def __init__(self, dataset: Dataset, *held: Callable[[int], Ints]) -> None:
         self._held = held
         self._train = classes_of(dataset.train, dataset)
         self._test = Groups.from_owners(classes_of(dataset.test, dataset), dataset.classes or 1)
 
     def __getitem__(self, client: int) -> Ints:
-        rows = np.concatenate([groups[client] for groups in self._held])
+        rows = np.concatenate([rows_of(client) for rows_of in self._held])
         classes = np.unique(self._train[rows])
         return np.sort(np.concatenate([rows[:0], *(self._test[label] for label in classes)]))
 

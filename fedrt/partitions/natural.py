@@ -6,12 +6,23 @@ from fedrt.base.errors import InputError
 from fedrt.data.dataset import Dataset
 from fedrt.partitions.groups import Groups, Ints
 from fedrt.partitions.local_tests import LocalTest
-from fedrt.partitions.partitioner import Deal, Partitioner
+from fedrt.partitions.on_demand import Generated
+from fedrt.partitions.partition import Partition
+from fedrt.partitions.partitioner import Deal, Dealer
 
 
-class Natural(Partitioner):
+class Natural(Dealer):
     local_test: LocalTest = "own"
     """A client's test set: its own, a matching share, all of its classes, or the whole set."""
+
+    def split(self, dataset: Dataset, clients: int | None, seed: int) -> Partition:
+        if dataset.devices is None:
+            return super().split(dataset, clients, seed)
+        if self.local_test != "own":
+            raise InputError(
+                "A synthetic device is tested on its own examples. Set partition.local_test=own."
+            )
+        return Generated(dataset.devices, clients, self._training_share, self.unlabelled)
 
     def _deal(self, dataset: Dataset, clients: int | None, rng: np.random.Generator) -> Deal:
         if dataset.train.owners is None:
@@ -42,6 +53,12 @@ class Natural(Partitioner):
         if dataset.test.owners is not None:
             own = Groups.from_owners(numbers[dataset.test.owners], len(chosen))
             deal.test = own if own.sizes[deal.train.sizes > 0].any() else None
+            if deal.test and self.local_test == "own" and len(own.rows) < len(dataset.test):
+                deal.test_sample = np.sort(own.rows)
+                notes.append(
+                    f"The global model is tested on the {len(own.rows):,} test examples of the "
+                    f"{len(chosen):,} clients that were drawn."
+                )
         if deal.test is None and self.local_test == "own":
             deal.test = "matched"
             notes.append(

@@ -20,6 +20,8 @@ class Partition(ABC):
     """Rows of the training set that no client holds, for methods that need public inputs."""
     notes: tuple[str, ...]
     """Repairs and other choices made for the user. They are printed and recorded."""
+    test_sample: Ints | None = None
+    """The test rows that score the global model, where that is not the whole test set."""
 
     @abstractmethod
     def rows(self, client: int, split: Split) -> Ints:
@@ -48,7 +50,9 @@ class Listed(Partition):
         unlabelled: ArrayLike = (),
         names: Sequence[str] = (),
         notes: Iterable[str] = (),
+        test_sample: Ints | None = None,
     ) -> None:
+        self.test_sample = test_sample
         self.train = train if isinstance(train, Groups) else Groups.from_lists(train)
         self.test = test
         self.validation = validation

@@ -35,6 +35,7 @@ class Deal:
     validation: Groups | None = None
     names: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
+    test_sample: Ints | None = None
 
 
 class Partitioner(Part):
@@ -45,10 +46,48 @@ class Partitioner(Part):
     unlabelled: NonNegativeInt = 0
     """The number of training examples that are set aside as a public, unlabelled pool."""
 
+    @abstractmethod
     def split(self, dataset: Dataset, clients: int | None, seed: int) -> Partition:
         """Without `clients`, there are as many as the data or the file has, or else ten."""
+
+    @property
+    def _training_share(self) -> Fraction:
+        return 1 - Fraction(str(self.validation))
+
+    def _require_stored(self, dataset: Dataset) -> None:
+        if dataset.devices:
+            raise InputError(
+                f"partition={self.name} divides stored examples, but synthetic data is made for "
+                "each device. Use partition=natural, with data.iid=true for devices that are alike."
+            )
+
+    def _require_classes(self, dataset: Dataset) -> None:
+        if dataset.classes is None:
+            raise InputError(
+                f"The partition '{self.name}' divides by class, but the labels are regression "
+                "targets. Use partition=iid, quantity or natural."
+            )
+
+    def _set_aside(self, rows: Ints, rng: np.random.Generator) -> Ints:
+        """The unlabelled pool, drawn from `rows`."""
+        if self.unlabelled and self.unlabelled >= len(rows):
+            raise InputError(
+                f"partition.unlabelled={self.unlabelled} leaves none of the {len(rows):,} "
+                "training examples for the clients. Lower it."
+            )
+        return np.sort(rng.choice(rows, self.unlabelled, replace=False))
+
+
+class Dealer(Partitioner):
+    """A partition that lists every client's rows at the start."""
+
+    def split(self, dataset: Dataset, clients: int | None, seed: int) -> Partition:
+        self._require_stored(dataset)
         if clients is not None and not 1 <= clients <= MAX_CLIENTS:
-            raise InputError(f"clients={clients} is out of range. Use 1 to {MAX_CLIENTS:,}.")
+            raise InputError(
+                f"clients={clients} is out of range. Use 1 to {MAX_CLIENTS:,}, "
+                "or partition=resample for more."
+            )
         deal = self._deal(dataset, clients, stream(seed, "partition"))
         if not len(deal.train.rows):
             raise InputError("No client has any training examples. Check the data.")
@@ -60,19 +99,12 @@ class Partitioner(Part):
             deal.notes.append(
                 f"{empty:,} of {len(train):,} clients have no training data and are never sampled."
             )
-        return Listed(train, test, validation, deal.unlabelled, deal.names, deal.notes)
+        return Listed(
+            train, test, validation, deal.unlabelled, deal.names, deal.notes, deal.test_sample
+        )
 
     @abstractmethod
     def _deal(self, dataset: Dataset, clients: int | None, rng: np.random.Generator) -> Deal: ...
-
-    def _set_aside(self, rows: Ints, rng: np.random.Generator) -> Ints:
-        """The unlabelled pool, drawn from `rows`."""
-        if self.unlabelled and self.unlabelled >= len(rows):
-            raise InputError(
-                f"partition.unlabelled={self.unlabelled} leaves none of the {len(rows):,} "
-                "training examples for the clients. Lower it."
-            )
-        return np.sort(rng.choice(rows, self.unlabelled, replace=False))
 
     def _local_tests(self, dataset: Dataset, deal: Deal, rng: np.random.Generator) -> RowsByClient:
         match deal.test if self.local_test == "own" else self.local_test:
@@ -81,7 +113,8 @@ class Partitioner(Part):
             case "whole":
                 return Whole(dataset)
             case "by_class":
-                return ByClass(dataset, *filter(None, (deal.train, deal.validation)))
+                held = filter(None, (deal.train, deal.validation))
+                return ByClass(dataset, *(groups.__getitem__ for groups in held))
             case "matched":
                 return matched(dataset, deal.train, rng)
         raise InputError(
@@ -90,7 +123,7 @@ class Partitioner(Part):
         )
 
     def _hold_out(self, held: Groups, rng: np.random.Generator) -> tuple[Groups, Groups]:
-        kept = np.maximum(share_of(held.sizes, 1 - Fraction(str(self.validation))), 1)
+        kept = np.maximum(share_of(held.sizes, self._training_share), 1)
         owners = held.owners()
         trains = held.random_ranks(rng) < kept[owners]
         # A lone example serves for both.
@@ -102,7 +135,7 @@ def share_of(sizes: Ints, share: Fraction) -> Ints:
     return np.array(sizes.astype(object) * share.numerator // share.denominator, dtype=np.int64)
 
 
-class Synthetic(Partitioner):
+class Pooled(Dealer):
     """A partition that deals pooled examples to made-up clients."""
 
     needs_classes: ClassVar[bool] = True
@@ -120,11 +153,8 @@ class Synthetic(Partitioner):
         self, dataset: Dataset, rows: Ints, clients: int | None, rng: np.random.Generator
     ) -> tuple[Ints, Ints, Table]:
         """The rows that are left to deal, the unlabelled pool, and the table of the former."""
-        if self.needs_classes and dataset.classes is None:
-            raise InputError(
-                f"The partition '{self.name}' divides by class, but the labels are regression "
-                "targets. Use partition=iid, quantity or natural."
-            )
+        if self.needs_classes:
+            self._require_classes(dataset)
         if not len(rows):
             raise InputError("There are no training examples to divide. Check the data.")
         pool = self._set_aside(rows, rng)

@@ -8,7 +8,7 @@ import numpy as np
 from fedrt.base.errors import InputError
 from fedrt.data.dataset import Dataset
 from fedrt.partitions.groups import Ints
-from fedrt.partitions.local_tests import classes_of
+from fedrt.partitions.on_demand import OnDemand
 from fedrt.partitions.partition import Partition
 from fedrt.partitions.saved import save
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 __all__ = ["describe", "draw", "save"]
 
 # Past these, a sample spread over all clients stands for the rest.
-MAX_MEASURED = 100_000
+MAX_MEASURED = 10_000
 MAX_DRAWN = 500
 MAX_LISTED = 20
 _NAME_WIDTH = 24
@@ -29,13 +29,15 @@ def describe(partition: Partition, dataset: Dataset) -> str:
     clients = _spaced(partition.clients, MAX_MEASURED)
     sizes = np.array([partition.size(client) for client in clients])
     lines = []
-    if len(clients) == partition.clients:
+    if len(clients) < partition.clients:
+        lines.append(f"{partition.clients:,} clients, of which {len(clients):,} were measured.")
+    elif isinstance(partition, OnDemand):
+        lines.append(f"{partition.clients:,} clients draw {sizes.sum():,} training examples.")
+    else:
         lines.append(
             f"{partition.clients:,} clients hold {sizes.sum():,} of the "
             f"{len(dataset.train):,} training examples."
         )
-    else:
-        lines.append(f"{partition.clients:,} clients, of which {len(clients):,} were measured.")
     if len(partition.unlabelled):
         lines.append(f"Unlabelled pool: {len(partition.unlabelled):,} examples")
     lines.append(f"Examples a client: {_spread(sizes)}")
@@ -69,8 +71,7 @@ def _figure(partition: Partition, dataset: Dataset) -> "Figure":
     from matplotlib.ticker import MaxNLocator
 
     clients = _spaced(partition.clients, MAX_DRAWN)
-    labels, classes = classes_of(dataset.train, dataset), dataset.classes or 1
-    counts = np.array([_counts(partition, labels, client, classes) for client in clients])
+    counts = np.array([_counts(partition, dataset, client) for client in clients])
 
     figure = Figure(figsize=(9, 5), layout="constrained")
     sizes, grid = figure.subplots(2, sharex=True, height_ratios=(1, 4))
@@ -102,20 +103,19 @@ def _label_skew(
     partition: Partition, dataset: Dataset, clients: list[int]
 ) -> tuple[list[int], list[float]]:
     """Each client's number of classes, and its distance from these clients' pooled labels."""
-    labels = classes_of(dataset.train, dataset)
-    held = np.concatenate([partition.rows(client, "train") for client in clients])
-    pooled = np.bincount(labels[held]) / len(held)
-    classes, distances = [], []
+    # Kept sparse, as clients times classes can be large.
+    mixes, pooled = [], np.zeros(dataset.outputs)
     for client in clients:
-        counts = _counts(partition, labels, client, len(pooled))
-        classes.append(int(np.count_nonzero(counts)))
-        distances.append(float(np.abs(counts / counts.sum() - pooled).sum() / 2))
-    return classes, distances
+        counts = _counts(partition, dataset, client)
+        mixes.append((np.flatnonzero(counts), counts[counts > 0] / counts.sum()))
+        pooled += counts
+    pooled /= pooled.sum()
+    distances = [float(np.maximum(shares - pooled[held], 0).sum()) for held, shares in mixes]
+    return [len(held) for held, _ in mixes], distances
 
 
 def _table(partition: Partition, dataset: Dataset) -> list[str]:
     listed = range(min(partition.clients, MAX_LISTED))
-    labels = classes_of(dataset.train, dataset)
     columns = {
         "client": [_short_name(partition, client) for client in listed],
         **{
@@ -124,8 +124,8 @@ def _table(partition: Partition, dataset: Dataset) -> list[str]:
         },
     }
     if dataset.classes is not None:
-        held = (np.unique(labels[partition.rows(client, "train")]) for client in listed)
-        columns["classes"] = [f"{len(classes):,}" for classes in held]
+        held = (np.count_nonzero(_counts(partition, dataset, client)) for client in listed)
+        columns["classes"] = [f"{count:,}" for count in held]
     padded = [
         [cell.rjust(max(map(len, [title, *cells]))) for cell in (title, *cells)]
         for title, cells in columns.items()
@@ -135,8 +135,11 @@ def _table(partition: Partition, dataset: Dataset) -> list[str]:
     return [*lines, f"... and {more:,} more"] if more else lines
 
 
-def _counts(partition: Partition, labels: Ints, client: int, classes: int) -> Ints:
-    return np.bincount(labels[partition.rows(client, "train")], minlength=classes)
+def _counts(partition: Partition, dataset: Dataset, client: int) -> Ints:
+    if dataset.classes is None:
+        return np.array([partition.size(client)])
+    labels = dataset.train.labels[partition.rows(client, "train")]
+    return np.bincount(labels, minlength=dataset.classes)
 
 
 def _spaced(clients: int, limit: int) -> list[int]:

@@ -13,8 +13,9 @@ from fedrt.base.errors import InputError
 from fedrt.data.dataset import Dataset
 from fedrt.partitions.groups import Groups, Ints
 from fedrt.partitions.local_tests import ByClass, LocalTest, Whole
+from fedrt.partitions.on_demand import OnDemand
 from fedrt.partitions.partition import Listed, Partition, Split
-from fedrt.partitions.partitioner import Deal, Partitioner
+from fedrt.partitions.partitioner import Deal, Dealer
 
 FORMAT_VERSION = 1
 _KEY = "fedrt_partition"
@@ -37,6 +38,11 @@ class _Header(_Version):
 
 def save(partition: Partition, dataset: Dataset, path: str | Path) -> None:
     """Writes a file for `partition=saved partition.path=...`."""
+    if isinstance(partition, OnDemand):
+        raise InputError(
+            "These clients are made from their ids, so there is no list to save. "
+            "Give another run the same data, partition options and seed."
+        )
     clients = range(partition.clients)
     names = [partition.name(client) for client in clients]
     tests = partition.test if isinstance(partition, Listed) else None
@@ -53,6 +59,8 @@ def save(partition: Partition, dataset: Dataset, path: str | Path) -> None:
         notes=list(partition.notes),
     )
     arrays = {"unlabelled": np.ascontiguousarray(partition.unlabelled)}
+    if partition.test_sample is not None:
+        arrays["test_sample"] = partition.test_sample
     for split in get_args(Split):
         if split != "test" or header.test == "own":
             groups = Groups.from_lists(partition.rows(client, split) for client in clients)
@@ -65,7 +73,7 @@ def save(partition: Partition, dataset: Dataset, path: str | Path) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
-class Saved(Partitioner):
+class Saved(Dealer):
     path: Path | None = None
     """The file that `fedrt partition` wrote."""
     local_test: LocalTest = "own"
@@ -141,6 +149,7 @@ def _load(path: Path, dataset: Dataset) -> Deal:
         validation if len(validation.rows) else None,
         header.names,
         header.notes,
+        integers("test_sample", examples[1]) if "test_sample" in arrays else None,
     )
 
 

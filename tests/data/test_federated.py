@@ -203,6 +203,29 @@ def test_sent140_pools_its_files_and_keeps_users_with_fifty_tweets(load, tmp_pat
     assert dataset.train.inputs[0].tolist() == [3, 2, 0, 1] + [4] * 21
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("'", "’").replace(" so", "\xa0so").encode("utf-16"),
+        lambda text: text.replace('","', '";"').replace("\n", ";\r\n  \r\n").encode(),
+    ],
+)
+def test_sent140_reads_the_same_however_it_was_saved(load, tmp_path, saved):
+    text = "".join(f'"{p}","1","{DATE}","NO_QUERY","ann","it\'s so café"\n' for p in "04040")
+    (tmp_path / "saved.csv").write_bytes(saved(text))
+    dataset = load(tmp_path / "saved.csv")
+    assert dataset.transform["words"] == ["café", "it's", "so"]
+    assert sorted([*dataset.train.labels, *dataset.test.labels]) == [0, 0, 0, 1, 1]
+
+
+def test_an_unknown_polarity_is_not_taken_for_negative(load, tmp_path):
+    rows = (f'"{polarity}","1","{DATE}","NO_QUERY","ann","so good"\n' for polarity in "041")
+    (tmp_path / "tweets.csv").write_text("".join(rows))
+    with pytest.raises(InputError, match="line 3, is not Sentiment140's"):
+        load(tmp_path / "tweets.csv")
+
+
 @pytest.fixture
 def tweets(tmp_path):
     for split, text in (("train", "Good good isn't bad!"), ("test", "new " * 30)):

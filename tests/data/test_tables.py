@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fedrt.base.errors import InputError
+from fedrt.data.formats.delimited import read_cells
 
 HEADER = ["Site", "Dose", "Cost", "Colour", "Label"]
 ROWS = [
@@ -260,3 +261,12 @@ def test_parquet_vectors(load, tmp_path):
     pq.write_table(pa.table({"x": [[1.0, 2.0], [3.0], [4.0, 5.0, 6.0]], "y": [0, 1, 1]}), path)
     with pytest.raises(InputError, match="row 2, has 1 values"):
         load(path)
+
+
+def test_the_cells_of_any_table_come_with_their_lines(tmp_path):
+    path = tmp_path / "devices.csv"
+    path.write_bytes(b"Devices\r\n\r\n;Speed;note;\r\n1; 2,5 ;a;\r\n;;;\r\n2;3;b;\r\n")
+    separator, lines, columns = read_cells(path, "speed")
+    assert (separator, lines.tolist()) == (";", [4, 6])
+    found = {name: cells.tolist() for name, cells in columns.items()}
+    assert found == {"Speed": ["2,5", "3"], "note": ["a", "b"]}

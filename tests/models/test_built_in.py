@@ -24,6 +24,7 @@ def trainable(module):
     [
         ("linear", MNIST, 10, 7_850),
         ("mlp", MNIST, 10, 199_210),
+        ("mlp_bn", MNIST, 10, 199_210 + 2 * 2 * 200),
         ("lenet5", CIFAR, 10, 62_006),
         ("lenet5", CIFAR, 100, 69_656),
         ("lenet5", MNIST, 10, 44_426),

@@ -154,6 +154,11 @@ def test_the_last_layer_is_the_one_that_runs_last(data, build):
     assert build(Backwards, data((4,)), projection=5)[0].out[3].in_features == 5
 
 
+def test_a_projection_keeps_the_models_precision(data, build):
+    module, _ = build(nn.Linear(4, 10).double(), data((4,)), projection=5)
+    assert {weight.dtype for weight in module.parameters()} == {torch.float64}
+
+
 def test_a_bare_linear_layer_takes_a_projection(data, build):
     module, head = build(nn.Linear(4, 10), data((4,)), projection=5)
     assert (module[2].weight.shape, head) == ((5, 4), ["3"])

@@ -89,7 +89,7 @@ def test_defaults_survive_toml(name):
 
 
 def test_names(data):
-    assert set(partitions.NAMES) == {*OPTIONS, "saved"}
+    assert set(partitions.NAMES) == {*OPTIONS, "resample", "saved"}
     assert "alpha" not in partitions.choose("iid").model_fields
     assert partitions.default_name(data([2])) == "iid"
     assert partitions.default_name(data([2], owners=[0, 1])) == "natural"

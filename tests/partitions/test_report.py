@@ -127,3 +127,13 @@ def test_the_picture_shows_the_counts_and_plain_names(data, tmp_path):
     for write in (report.draw, report.save):
         with pytest.raises(InputError, match="Cannot write"):
             write(partition, dataset, tmp_path / "split.PNG" / "inside.png")
+
+
+def test_drawn_clients_alone_test_the_global_model_even_when_saved(data, split, tmp_path):
+    dataset = data([8], [8], owners=[0, 1, 2, 3] * 2, test_owners=[0, 1, 2, 3] * 2)
+    assert split("natural", dataset).test_sample is None
+    partition = split("natural", dataset, 1)
+    drawn = int(partition.name(0).removeprefix("user"))
+    report.save(partition, dataset, tmp_path / "split")
+    loaded = split("saved", dataset, path=tmp_path / "split")
+    assert partition.test_sample.tolist() == loaded.test_sample.tolist() == [drawn, drawn + 4]

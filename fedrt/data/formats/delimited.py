@@ -28,29 +28,26 @@ _TOTALS = ("total", "totals", "total:", "grand total", "sum", "mean", "average")
 _UNSEEN = " \t\r\n\xa0\u202f\ufeff\u200b\x1a"
 
 
-def read(path: Path, reading: Reading) -> Raw:
-    separator, header_line, header, _ = _find_header(path, reading)
-    named = [name for name in header if name]
-    if twice := [name for name, count in Counter(named).items() if count > 1]:
-        raise InputError(
-            f"{path}, line {header_line}, names two columns '{twice[0]}'. Rename one, or add a "
-            "row of names if the table has none."
-        )
-    roles = tables.assign(named, reading, path)
-    lines, grid = _grid(path, separator, header_line, header)
-    unnamed = [i for i, name in enumerate(header) if not name and any(_tidy(grid[i].tolist()))]
-    if any(unnamed):
-        raise InputError(
-            f"{path}, line {header_line}, has no name for column {unnamed[-1] + 1}, which is "
-            "not empty. Name the column or delete it."
-        )
-    if unnamed:
-        roles.notes.append("The unnamed first column is left out as an identifier.")
-    columns = dict(zip(header, grid, strict=True))
-    if header == _WINDOWS_HEADER and plays.are_windows(grid[1].tolist(), grid[2].tolist()):
-        return replace(plays.from_windows(grid[1].tolist(), grid[2].tolist(), grid[0]), named=True)
+def read_cells(path: Path, key: str) -> tuple[str, Array, dict[str, Array]]:
+    """The separator, the rows' line numbers and the columns of a table whose header has `key`."""
+    header = _find_header(path, key)
+    lines, columns = _columns(path, header)
+    stripped = {name: np.strings.strip(own, _UNSEEN) for name, own in columns.items() if name}
+    return header.separator, lines, stripped
 
-    summing = [name for name in header if columns[name][-1].strip().lower() in _TOTALS]
+
+def read(path: Path, reading: Reading) -> Raw:
+    header = _find_header(path, reading.label)
+    roles = tables.assign([name for name in header.names if name], reading, path)
+    lines, columns = _columns(path, header)
+    if "" in columns:
+        roles.notes.append("The unnamed first column is left out as an identifier.")
+    if header.names == _WINDOWS_HEADER:
+        windows, labels = columns["x"].tolist(), columns["y"].tolist()
+        if plays.are_windows(windows, labels):
+            return replace(plays.from_windows(windows, labels, columns["character_id"]), named=True)
+
+    summing = [name for name in columns if columns[name][-1].strip().lower() in _TOTALS]
     if any((columns[name] == columns[name][-1]).sum() == 1 for name in summing):
         raise InputError(f"{path}, line {lines[-1]}, sums up the rows above it. Delete it.")
 
@@ -59,8 +56,8 @@ def read(path: Path, reading: Reading) -> Raw:
 
     used = dict.fromkeys([*roles.features, roles.label, *([roles.client] if roles.client else [])])
     columns = {name: np.strings.strip(columns[name], _UNSEEN) for name in used}
-    del grid
-    numbers = _numbers({n: columns[n] for n in roles.measured}, separator, reading.decimal, where)
+    measured = {name: columns[name] for name in roles.measured}
+    numbers = _numbers(measured, header.separator, reading.decimal, where)
     words = {name: _composed(column) for name, column in columns.items() if name not in numbers}
     return tables.build(numbers | words, roles, where)
 
@@ -102,7 +99,7 @@ class _Header(NamedTuple):
     """The number of cells that are not empty."""
 
 
-def _find_header(path: Path, reading: Reading) -> _Header:
+def _find_header(path: Path, label: str | None) -> _Header:
     """The first full row that names the label. Failing that, the first full row."""
     with open_text(path) as file:
         top = list(itertools.islice(file, MAX_TITLE_LINES))
@@ -120,7 +117,7 @@ def _find_header(path: Path, reading: Reading) -> _Header:
             f"{path} is text, but no table with cells parted by commas, semicolons, tabs or bars, "
             "no LEAF JSON, and no play with SPEAKER: lines. Check data.path."
         )
-    wanted = set(map(tables.loose, [reading.label] if reading.label else tables.LABELS))
+    wanted = set(map(tables.loose, [label] if label else tables.LABELS))
     header = None
     for row in rows:
         if not wanted.isdisjoint(map(tables.loose, _tidy(row.names))):
@@ -131,12 +128,30 @@ def _find_header(path: Path, reading: Reading) -> _Header:
                 other.line < row.line and other.width >= row.width - (not other.names[0])
                 for other in alike
             )
-            if not is_title and (reading.label or not is_data):
+            if not is_title and (label or not is_data):
                 header = row
                 break
     full = max(row.width for row in rows) - 1
     header = header or next(row for row in rows if row.width >= full)
-    return header._replace(names=_tidy(header.names))
+    header = header._replace(names=_tidy(header.names))
+    if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
+        raise InputError(
+            f"{path}, line {header.line}, names two columns '{twice[0]}'. Rename one, or add a "
+            "row of names if the table has none."
+        )
+    return header
+
+
+def _columns(path: Path, header: _Header) -> tuple[Array, dict[str, Array]]:
+    """The rows' line numbers and the cells. Only the first column, an index, may lack a name."""
+    lines, grid = _grid(path, header.separator, header.line, header.names)
+    kept = [i for i, name in enumerate(header.names) if name or any(_tidy(grid[i].tolist()))]
+    if unnamed := [index for index in kept if index and not header.names[index]]:
+        raise InputError(
+            f"{path}, line {header.line}, has no name for column {unnamed[-1] + 1}, which is "
+            "not empty. Name the column or delete it."
+        )
+    return lines, {header.names[index]: grid[index] for index in kept}
 
 
 def _grid(path: Path, separator: str, header_line: int, header: list[str]) -> tuple[Array, Array]:
@@ -150,7 +165,7 @@ def _grid(path: Path, separator: str, header_line: int, header: list[str]) -> tu
             if not any(cell.strip(_UNSEEN) for cell in row):
                 continue
             if len(row) != width:
-                if len(row) == 1 and row[0].startswith("#"):
+                if len(row) == 1 and row[0].startswith(("#", "```")):
                     continue
                 if len(row) < needed or any(_tidy(row[width:])):
                     raise InputError(

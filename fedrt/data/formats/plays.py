@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fedrt.base.errors import InputError
-from fedrt.data.files import blame, open_text
+from fedrt.data.files import blame, open_text, plain_punctuation
 from fedrt.data.raw import TEXT, Array, Raw, Rows, Windows
 from fedrt.data.reading import Reading
 
@@ -24,7 +24,6 @@ WIDTH = 80
 
 _IDS = np.full(256, UNKNOWN, np.int16)
 _IDS[list(SYMBOLS.encode())] = range(len(SYMBOLS))
-_TYPED = str.maketrans({"‘": "'", "’": "'", "“": '"', "”": '"', "–": "-", "—": "--", "…": "..."})
 _SPEAKER = re.compile(r"([^\W\d_][^:!?;]{0,39}?) ?:(?: (.*))?")
 _PARTICLES = {"of", "the", "and", "to", "de"}
 
@@ -55,7 +54,7 @@ def spoken(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
             if (name.isupper() and len(name) > 1) or (is_name and heads_paragraph):
                 role, speech = name.upper(), rest
         if role and speech:
-            yield role, speech.translate(_TYPED)
+            yield role, plain_punctuation(speech)
         previous = line
 
 

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 from fedrt.data.files import blame, marked_encoding, open_bytes
-from fedrt.data.formats import plays
+from fedrt.data.formats import plays, sent140
 from fedrt.data.formats.delimited import SEPARATORS
 
 _HEAD_BYTES = 1 << 16
@@ -26,7 +26,7 @@ _MAGIC = {
 _TEXT = {
     "json": r'\{|\[\s*[\[{"]|//|/\*',
     "libsvm": r"[-+]?\d+ +\d+:[-+.\d]",
-    "sent140": r'"?[024]"?,"?\d+"?,"?\w{3} \w{3} \d\d \d\d:',
+    "sent140": sent140.FIRST_ROW.pattern,
 }
 
 
@@ -41,10 +41,10 @@ def kind_of(path: Path) -> str:
     text = head.decode(marked_encoding(head) or "utf-8-sig", "replace").strip()
     if not text:
         return "empty"
-    if re.search(r"[\x00-\x08]", text):
-        return "binary"
     if kind := next((kind for kind, start in _TEXT.items() if re.match(start, text)), None):
         return kind
+    if re.search(r"[\x00-\x08]", text):
+        return "binary"
     lines = text.splitlines()
     # The last line may be cut off, and a title may sit above a table.
     late = [line for line in lines[:-1] if line.strip()][-8:]

@@ -98,7 +98,7 @@ _REFUSALS = {
     "sqlite": "is a SQLite database. Use TFF's HDF5 release, or export a table as CSV",
     "pointer": "is a Git LFS pointer, not the data. Run `git lfs pull`",
     "page": "is a web page, not the data. Download the file again",
-    "binary": "is neither plain text nor a known binary format. Save it as .npz, CSV or parquet",
+    "binary": "has control characters, but is no known binary format. Save it as .npz or plain CSV",
 }
 # Folders that are known by one file's name: the reader, and all that it reads.
 _LAYOUTS = {
