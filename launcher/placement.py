@@ -4,7 +4,8 @@ import contextlib
 import math
 import os
 import socket
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from fedrt.runtime.placement import Placement, Seat
 
 @dataclass(frozen=True)
 class Host:
+    """A host as one rank sees it. A launcher may give each rank its own cores or GPUs."""
+
     name: str
     cores: Sequence[int]
     """Those that this process may run on."""
@@ -24,6 +27,10 @@ class Host:
     gpus: int
     gpus_shareable: bool = False
     """Whether NCCL has been told to accept several ranks on one GPU."""
+    visible: str = ""
+    """Which GPUs those are, as CUDA_VISIBLE_DEVICES names them."""
+    node: str = ""
+    """torchrun's number for the host, whose name need not be unique."""
 
     @staticmethod
     def here(device: str) -> "Host":
@@ -36,9 +43,10 @@ class Host:
             )
         affinity = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))
         cores = sorted(affinity(0))
-        quota = min(len(cores), cpu_quota(Path("/sys/fs/cgroup"), _own_cgroup()) or len(cores))
+        quota = min(len(cores), cpu_quota() or len(cores))
         shareable = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
-        return Host(socket.gethostname(), cores, quota, gpus, shareable)
+        visible, node = os.environ.get("CUDA_VISIBLE_DEVICES", ""), os.environ.get("GROUP_RANK", "")
+        return Host(socket.gethostname(), cores, quota, gpus, shareable, visible, node)
 
     def default_workers(self, cohort: int) -> int:
         # With several GPUs the coordinator takes one, and trains on it too.
@@ -47,45 +55,68 @@ class Host:
 
 def place(hosts: Sequence[tuple[Host, int]]) -> Placement:
     """`hosts` has each host with its number of ranks, in the order of the ranks."""
-    alone = sum(ranks for _, ranks in hosts) == 1
+    ranks = [host for host, count in hosts for _ in range(count)]
+    alone = len(ranks) == 1
     gpu_each = all(
-        host.gpus >= ranks or (host.gpus and host.gpus_shareable) for host, ranks in hosts
+        host.gpus >= count or (host.gpus and host.gpus_shareable)
+        for host, (_, count) in zip(ranks, _turns(map(_gpus_of, ranks)), strict=True)
     )
-    if len({bool(host.gpus) for host, _ in hosts}) > 1:
-        raise InputError("Some hosts have GPUs and some have none. Set device=cpu, or drop hosts.")
-    seats: list[Seat] = []
+    seats = [] if alone or gpu_each else [Seat(ranks[0].name, "cpu", (), trains=False)]
+    trainers = ranks[len(seats) :]
+    names = {bool(host.gpus): host.name for host in trainers}
+    if len(names) > 1:
+        raise InputError(
+            f"{names[True]} has GPUs and {names[False]} has none. Set device=cpu, or drop a host."
+        )
     shares = []
-    for host, trainers in hosts:
-        if not seats and not (alone or gpu_each):
-            seats.append(Seat(host.name, "cpu", (), trains=False))
-            trainers -= 1
-        for index in range(trainers):
-            share = len(host.cores) // trainers
-            # Under a quota, other jobs use the same cores, and the kernel balances them better.
-            pinned = not alone and host.quota == len(host.cores)
-            cores = tuple(host.cores[index * share : (index + 1) * share]) if pinned else ()
-            device = f"cuda:{index % host.gpus}" if host.gpus else "cpu"
-            seats.append(Seat(host.name, device, cores, trains=True))
-            shares.append(max(host.quota // trainers, 1))
+    turns = _turns(map(_gpus_of, trainers)), _turns(map(_cores_of, trainers))
+    for host, (gpu, _), (turn, count) in zip(trainers, *turns, strict=True):
+        share = len(host.cores) // count
+        # Under a quota, other jobs use the same cores, and the kernel balances them better.
+        pinned = not alone and host.quota == len(host.cores)
+        cores = tuple(host.cores[turn * share : (turn + 1) * share]) if pinned else ()
+        device = f"cuda:{gpu % host.gpus}" if host.gpus else "cpu"
+        seats.append(Seat(host.name, device, cores, trains=True))
+        shares.append(max(host.quota // count, 1))
     return Placement(tuple(seats), None if alone else "nccl" if gpu_each else "gloo", min(shares))
 
 
-def cpu_quota(root: Path, group: str) -> int | None:
-    """The tightest limit, in cores, of a control group and those above it."""
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """The tightest limit, in cores, of this process's control groups and those above them."""
     limits = []
-    folder = root / group.lstrip("/")
-    files = [[own / "cpu.max"] for own in (folder, *folder.parents) if own.is_relative_to(root)]
-    files.append([root / "cpu" / "cpu.cfs_quota_us", root / "cpu" / "cpu.cfs_period_us"])
-    for paths in files:
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(path.read_text() for path in paths).split())
-            limits += [math.ceil(quota / period)] if quota > 0 else []
+    for mount, group, names in _cpu_groups(root):
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):
+                text = " ".join((mount / folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                limits += [math.ceil(quota / period)] if quota > 0 else []
     return min(limits, default=None)
 
 
-def _own_cgroup() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            if line.startswith("0::"):
-                return line.removeprefix("0::")
-    return ""
+def _cpu_groups(root: Path) -> Iterator[tuple[Path, Path, list[str]]]:
+    """In each version of cgroups: the mount, this process's group, and its files of limits."""
+    mount, own = root / "sys/fs/cgroup", root / "proc/self/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            yield mount, Path(group.lstrip("/")), ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            yield mount / "cpu", Path(group.lstrip("/")), ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+
+
+def _gpus_of(host: Host) -> Hashable:
+    return host.name, host.node, host.visible
+
+
+def _cores_of(host: Host) -> Hashable:
+    return host.name, host.node, tuple(host.cores)
+
+
+def _turns(resources: Iterable[Hashable]) -> list[tuple[int, int]]:
+    """For each rank, its place among those that share its resource, and their number."""
+    counts: Counter[Hashable] = Counter()
+    places = []
+    for resource in resources:
+        places.append((counts[resource], resource))
+        counts[resource] += 1
+    return [(place, counts[resource]) for place, resource in places]

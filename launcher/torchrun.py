@@ -1,71 +1,101 @@
 """Takes this process's place in a job that torchrun has started."""
 
+import contextlib
 import dataclasses
 import functools
+import hashlib
 import itertools
 import os
-import socket
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NoReturn
 
+import psutil
 import torch.distributed as dist
 
-from fedrt.base.errors import InputError
+import fedrt
+from fedrt.base.errors import InputError, RunError
 from fedrt.engine.options import EngineOptions
 from fedrt.launcher.placement import Host, place
 from fedrt.launcher.processes import LOST, follow_parent, leave
 from fedrt.results.folder import RUNS, RunFolder
-from fedrt.runtime.job import Job, differences, versions
+from fedrt.runtime.job import Job, versions
 from fedrt.runtime.placement import Placement, pin
 from fedrt.runtime.ranks import World, work
-from fedrt.transport.meeting import SECRET, Meeting, address_toward
+from fedrt.transport.meeting import SECRET, Abandoned, Meeting, address_toward
 
 MARKER = ".launcher"
+RUN_ID = "TORCHELASTIC_RUN_ID"
 # Settings that may differ from host to host.
 LOCAL_KEYS = ("path", "glove")
+# How long a rank holds back its exit, so that the one that knows the cause can say it first.
+COURTESY_SECONDS = 0.5
+_runs = itertools.count()
 
 
 def is_rank() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ or {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+    return {"RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
 def has_peers() -> bool:
     return is_rank() and int(os.environ["WORLD_SIZE"]) > 1
 
 
-def rank() -> int:
-    return int(os.environ["RANK"]) if is_rank() else 0
-
-
 def meet() -> Meeting:
-    return Meeting(_store(), rank(), int(os.environ["WORLD_SIZE"]), os.environ.get(SECRET, ""))
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return Meeting(_store(), rank, ranks, os.environ.get(SECRET, ""))
+
+
+@contextlib.contextmanager
+def peers() -> Iterator[Meeting | None]:
+    """Meets the other ranks, if there are any, and tells them when this one fails."""
+    if not has_peers():
+        yield None
+        return
+    with _store_errors():
+        meeting = meet()
+        try:
+            yield meeting
+        except Abandoned as error:
+            time.sleep(COURTESY_SECONDS)
+            _leave(str(error))
+        except BaseException as error:
+            interrupted = isinstance(error, KeyboardInterrupt)
+            # A transfer with a lost peer fails too. If that is the cause, its report comes first.
+            if meeting.rank if interrupted else not isinstance(error, InputError | RunError):
+                time.sleep(COURTESY_SECONDS)
+            meeting.withdraw(error)
+            raise
+
+
+def from_coordinator(read: Callable[[], Any]) -> Any:
+    """What `read` gives on rank 0, whose files the other hosts need not have."""
+    with peers() as meeting:
+        if not meeting:
+            return read()
+        if not meeting.rank:
+            meeting.post("value", read())
+        return meeting.read("value", 0)
 
 
 def join(meeting: Meeting, job: Job) -> tuple[World, Placement]:
     """Refuses ranks that would not run the same job."""
-    mine = {
-        "node": os.environ.get("GROUP_RANK") or socket.gethostname(),
-        "host": dataclasses.asdict(Host.here(job.config.device)),
-        "identity": _identity(job),
-    }
+    mine = {"host": dataclasses.asdict(Host.here(job.config.device)), "identity": _identity(job)}
     everyone = meeting.share("rank", mine)
-    for peer, theirs in enumerate(everyone):
-        if changed := differences(everyone[0]["identity"], theirs["identity"]):
+    hosts = [Host(**theirs["host"]) for theirs in everyone]
+    for rank, (host, theirs) in enumerate(zip(hosts, everyone, strict=True)):
+        if changed := _differences(theirs["identity"], everyone[0]["identity"]):
             raise InputError(
-                f"Rank {peer} on {theirs['host']['name']} differs from rank 0 in {changed}. "
+                f"Rank {rank} on {host.name} differs from rank 0 on {hosts[0].name} in {changed}. "
                 "Give every host the same."
             )
-    nodes = [list(ranks) for _, ranks in itertools.groupby(everyone, lambda own: own["node"])]
-    placement = place([(Host(**ranks[0]["host"]), len(ranks)) for ranks in nodes])
-    address = "127.0.0.1"
-    if len(nodes) > 1:
-        # The master's own name may resolve to loopback, so it looks toward another host instead.
-        addresses = meeting.share("address", address_toward(os.environ["MASTER_ADDR"]))
-        outside = next((own for own in addresses if not own.startswith("127.")), address)
-        address = addresses[meeting.rank]
-        address = address_toward(outside) if address.startswith("127.") else address
-    return World(meeting, address, _on_loss), placement
+    placement = place([(host, 1) for host in hosts])
+    spread = len({(host.name, host.node) for host in hosts}) > 1
+    address = _own_address(meeting) if spread else "127.0.0.1"
+    lost = f"The coordinator on {hosts[0].name} has ended or stopped answering. See its output."
+    return World(meeting, address, lambda _: _leave(lost)), placement
 
 
 def serve(job: Job, placement: Placement, world: World) -> Path:
@@ -77,33 +107,79 @@ def serve(job: Job, placement: Placement, world: World) -> Path:
     return Path(chosen["folder"])
 
 
-def announce(job: Job, folder: RunFolder, world: World) -> None:
+def announce(job: Job, folder: RunFolder, world: World) -> World:
+    """Tells the workers what was chosen. From here on, there is a folder to resume."""
     chosen = {"engine": job.config.engine.model_dump(), "folder": str(folder.path)}
     world.meeting.post("chosen", chosen)
+
+    def on_loss(rank: int) -> None:
+        _leave(f"Rank {rank} died or stopped answering. To go on: {folder.resume_command}")
+
+    return dataclasses.replace(world, on_loss=on_loss)
 
 
 def own_folder(out: Path | None, create: Callable[[], RunFolder]) -> RunFolder:
     """After a restart, the folder that this launcher's first attempt made."""
-    # Without a rendezvous id every run is called "none", so the launcher's process id is added.
-    mark = f"{os.environ.get('TORCHELASTIC_RUN_ID')} {os.getppid()}"
-    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
-        for marker in [out / MARKER] if out else sorted(RUNS.glob(f"*/{MARKER}"), reverse=True):
-            if marker.is_file() and marker.read_text() == mark:
+    if RUN_ID not in os.environ:
+        return create()
+    # The restart count misses restarts that another host caused, and run ids are used again.
+    launcher = _launcher()
+    run = (os.environ[RUN_ID], launcher.pid, launcher.create_time(), sys.argv, next(_runs))
+    mark = hashlib.sha256(ascii(run).encode()).hexdigest()
+    for marker in [out.expanduser() / MARKER] if out else RUNS.glob(f"*/{MARKER}"):
+        with contextlib.suppress(OSError):
+            if marker.read_bytes() == mark.encode():
                 return RunFolder(marker.parent)
     folder = create()
     (folder.path / MARKER).write_text(mark)
     return folder
 
 
+def _launcher() -> psutil.Process:
+    """torchrun itself, above any script that it started in our place."""
+    process = psutil.Process(os.getppid())
+    with contextlib.suppress(psutil.Error):
+        while RUN_ID in process.environ() and (parent := process.parent()):
+            process = parent
+    return process
+
+
 @functools.cache
 def _store() -> dist.Store:
-    follow_parent(os.getppid())
-    store, _, _ = next(dist.rendezvous("env://"))
+    if RUN_ID in os.environ:
+        follow_parent(os.getppid())
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise InputError(
+            f"RANK and WORLD_SIZE are set, but {missing[0]} is not. "
+            "Start the ranks with torchrun, or unset RANK."
+        )
+    store: dist.Store = next(dist.rendezvous("env://"))[0]
     return store
+
+
+@contextlib.contextmanager
+def _store_errors() -> Iterator[None]:
+    try:
+        yield
+    except dist.DistNetworkError as error:
+        where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        cause = str(error).splitlines()[0]
+        raise RunError(
+            f"The ranks' store at {where} is out of reach. See that host's output. ({cause})"
+        ) from error
+
+
+def _own_address(meeting: Meeting) -> str:
+    addresses = meeting.share("address", address_toward(os.environ["MASTER_ADDR"]))
+    # The master's own name may resolve to loopback, so it looks toward another host instead.
+    routed = [own for own in (addresses[meeting.rank], *addresses) if not own.startswith("127.")]
+    return address_toward(routed[0]) if routed else "127.0.0.1"
 
 
 def _identity(job: Job) -> dict[str, str]:
     found = job.identity | {f"the version of {name}": v for name, v in versions().items()}
+    if os.environ.get("LOCAL_WORLD_SIZE") != os.environ["WORLD_SIZE"]:
+        found["fedrt's own code"] = _code_digest()
     for key, value in job.config.model_dump(mode="json", exclude={"metrics"}).items():
         for option, own in value.items() if isinstance(value, dict) else [("", value)]:
             if option not in LOCAL_KEYS:
@@ -112,7 +188,31 @@ def _identity(job: Job) -> dict[str, str]:
     return found
 
 
-def _on_loss(lost: int) -> None:
-    if lost:
-        print(f"fedrt: rank {lost} died or stopped answering.", file=sys.stderr)
+@functools.cache
+def _code_digest() -> str:
+    """Two checkouts can differ under one version number."""
+    tree = os.walk(Path(fedrt.__file__).parent, followlinks=True)
+    digest = hashlib.sha256()
+    for path in sorted(Path(folder, name) for folder, _, names in tree for name in names):
+        if path.suffix in (".py", ".c", ".h"):
+            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()
+
+
+def _differences(theirs: dict[str, str], ours: dict[str, str]) -> str:
+    found = []
+    for key in ours | theirs:
+        values = theirs.get(key, "none"), ours.get(key, "none")
+        if values[0] != values[1]:
+            # A digest would tell the reader nothing.
+            legible = max(map(len, values)) < 32
+            found.append(f"{key} ({values[0]}, not {values[1]})" if legible else key)
+    return ", ".join(found)
+
+
+def _leave(message: str) -> NoReturn:
+    """Each host's first rank speaks for all of them."""
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        with contextlib.suppress(OSError):
+            print(f"fedrt: {message}", file=sys.stderr)
     leave(LOST)

@@ -1,56 +1,90 @@
 """Live metrics. No series is labelled by client or round, so their number stays fixed."""
 
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from fedrt.base.errors import InputError
 from fedrt.results.observers import Observer
 
-# From a record's key to a gauge's name, its help, and the factor to its base unit.
 GAUGES = {
-    "round": ("round", "The last finished round.", 1),
-    "train_loss": ("train_loss", "The mean loss of the last round's local steps.", 1),
-    "test_loss": ("test_loss", "The global model's loss at its last test.", 1),
-    "accuracy": ("accuracy_ratio", "The global model's accuracy at its last test.", 0.01),
-    "personalized_accuracy": ("personalized_accuracy_ratio", "The clients' mean accuracy.", 0.01),
+    "planned_rounds": "The rounds that the run will have.",
+    "round": "The last finished round.",
+    "round_duration_seconds": "How long the last round took.",
+    "round_timestamp_seconds": "When the last round ended, in Unix time.",
+    "train_loss": "The mean loss of the last round's local steps.",
+    "test_loss": "The global model's loss at its last test.",
+    "accuracy_ratio": "The global model's accuracy at its last test.",
+    "personalized_accuracy_ratio": "The clients' mean accuracy at their last test.",
+}
+# From a counter to its help and its labels.
+COUNTERS = {
+    "client_visits": ("Clients that took part in a round.", []),
+    "dropped_updates": ("Updates that were dropped for holding NaN or infinity.", []),
+    "traffic_bytes": ("Traffic, by how it is counted. The kinds overlap.", ["kind"]),
+    "phase_seconds": ("The rounds' time, by phase.", ["phase"]),
 }
 
 
-class Prometheus(Observer):
+class Prometheus(Observer, Collector):
+    """A scrape sees whole rounds. A series appears with its first value, so none is a false 0."""
+
     def __init__(self, host: str, port: int, rounds: int) -> None:
-        self.registry = CollectorRegistry()
-        common: dict[str, Any] = {"namespace": "fedrt", "registry": self.registry}
-        Gauge("planned_rounds", "The rounds that the run will have.", **common).set(rounds)
-        self.visits = Counter("client_visits", "Clients that took part in a round.", **common)
-        self.bytes = Counter("traffic_bytes", "Traffic, by how it is counted.", ["kind"], **common)
-        self.seconds = Counter("phase_seconds", "The rounds' time, by phase.", ["phase"], **common)
-        self.gauges: dict[str, Gauge] = {}
+        self._gauges: dict[str, float] = {"planned_rounds": rounds}
+        self._counts: dict[tuple[str, ...], float] = defaultdict(float)
+        self._lock = threading.Lock()
+        registry = CollectorRegistry()
+        registry.register(self)
         try:
-            self.server, self.thread = start_http_server(port, host, self.registry)
-        except OSError as error:
+            self._server, self._thread = start_http_server(port, host, registry)
+        except (OSError, UnicodeError) as error:
             raise InputError(
-                f"Cannot serve metrics on {host}:{port}: {error.strerror}. "
+                f"Cannot serve metrics on {host}:{port}: {getattr(error, 'strerror', error)}. "
                 "Change metrics.port or metrics.host."
             ) from error
-        self.url = f"http://{host}:{self.server.server_port}/metrics"
+        self.url = (
+            f"http://{f'[{host}]' if ':' in host else host}:{self._server.server_port}/metrics"
+        )
 
     def round(self, record: dict[str, Any]) -> None:
-        self.visits.inc(len(record["clients"]))
-        for kind, size in record["bytes"].items():
-            if size is not None:
-                self.bytes.labels(kind).inc(size)
-        for phase, seconds in record["seconds"].items():
-            if phase != "total":
-                self.seconds.labels(phase).inc(max(seconds, 0))
-        for key, (name, help, factor) in GAUGES.items():
-            # A gauge appears with its first value, so that nothing unmeasured reads as 0.
-            if record.get(key) is not None:
-                if key not in self.gauges:
-                    self.gauges[key] = Gauge(name, help, namespace="fedrt", registry=self.registry)
-                self.gauges[key].set(record[key] * factor)
+        gauges = {key: record.get(key) for key in ("round", "train_loss", "test_loss")}
+        for key in ("accuracy", "personalized_accuracy"):
+            gauges[f"{key}_ratio"] = record.get(key) and record[key] / 100
+        phases = dict(record["seconds"])
+        gauges["round_duration_seconds"] = phases.pop("total")
+        gauges["round_timestamp_seconds"] = time.time()
+        counts: dict[tuple[str, ...], float | None] = {
+            ("client_visits",): len(record["clients"]),
+            ("dropped_updates",): len(record.get("dropped", ())),
+            **{("traffic_bytes", kind): size for kind, size in record["bytes"].items()},
+            **{("phase_seconds", phase): seconds for phase, seconds in phases.items()},
+        }
+        with self._lock:
+            self._gauges |= {name: value for name, value in gauges.items() if value is not None}
+            for series, count in counts.items():
+                if count is not None:
+                    # Rounding can leave a phase just below 0, which would read as a reset.
+                    self._counts[series] += max(count, 0)
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            gauges, counts = dict(self._gauges), dict(self._counts)
+        for name, value in gauges.items():
+            yield GaugeMetricFamily(f"fedrt_{name}", GAUGES[name], value)
+        for name, (help, labels) in COUNTERS.items():
+            family = CounterMetricFamily(f"fedrt_{name}", help, labels=labels)
+            for (counter, *values), count in counts.items():
+                if counter == name:
+                    family.add_metric(values, count)
+            yield family
 
     def close(self) -> None:
-        self.server.shutdown()
-        self.server.server_close()
-        self.thread.join()
+        self._server.shutdown()
+        self._server.server_close()
+        self._thread.join()
