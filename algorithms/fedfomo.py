@@ -63,12 +63,11 @@ class FedFomo(Algorithm):
     async def client(self, device: Device, peers: dict[int, Weights]) -> Upload:
         base = device.state.get("base") or device.initial
         candidates = peers | {device.id: device.state.get("personal") or base}
-        before = (await device.predict(base, "validation")).loss
+        before = await validation_loss(device, base)
         gains = {}
         for j, model in candidates.items():
             length = (model - base).parameters.flat.norm(1 if self.distance == "l1" else 2).item()
-            after = (await device.predict(model, "validation")).loss
-            gains[j] = (before - after) / length if length else 0.0
+            gains[j] = (before - await validation_loss(device, model)) / length if length else 0.0
         if helpful := {j: gain for j, gain in gains.items() if gain > 0}:
             base = base.zeros()
             for j, gain in helpful.items():
@@ -90,3 +89,7 @@ class FedFomo(Algorithm):
             await self.client(device, peers)
         model: Weights = device.state["personal"]
         return model
+
+
+async def validation_loss(device: Device, model: Weights) -> float:
+    return (await device.predict(model, "validation")).loss

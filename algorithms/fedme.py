@@ -29,7 +29,10 @@ KMEANS_STEPS = 30
 class FedMe(Algorithm):
     """Clients swap models, let them teach each other, and keep the better one."""
 
-    defaults: ClassVar[dict[str, Any]] = {"partition.validation": 0.2}
+    defaults: ClassVar[dict[str, Any]] = {
+        "partition.validation": 0.2,
+        "personal_init": "independent",
+    }
     uploads_updates: ClassVar[bool] = False
 
     cluster_rounds: tuple[PositiveInt, ...] = ()
@@ -77,9 +80,10 @@ class FedMe(Algorithm):
             fed.record(architectures=dict(Counter(own.architecture for own in chosen.values())))
 
     def fresh(self, fed: Federation, client: int) -> Weights:
-        names = self.architectures or ("",)
-        name = fed.state["selected"].get(client, names[client % len(names)])
-        return fed.new_model(f"client {client}", name)
+        if not self.architectures:
+            return fed.initial(client)
+        dealt = self.architectures[client % len(self.architectures)]
+        return fed.new_model(f"client {client}", fed.state["selected"].get(client, dealt))
 
     def group(self, fed: Federation, models: dict[int, Weights]) -> dict[int, int]:
         k = min(1 + sum(round <= fed.round for round in self.cluster_rounds), len(models))

@@ -6,7 +6,8 @@ The server holds k models with independent random starts, and sends them all.
     j_i = argmin_j F_i(w_j);  y_i = SGD(w_{j_i});  w_j ← w_j + Σ_{i: j_i = j} p_i (y_i − w_j)
 
 F_i is the loss on the client's training data, and p_i sums to 1 within a cluster. A model that
-nobody picks never trains, so watch `cluster_sizes` in the record.
+nobody picks never trains, and from an unlucky start all clients pick the same one. So watch
+`cluster_sizes` in the record, and try other seeds.
 """
 
 from typing import Any, Literal
