@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from fedrt.base.references import describe
 from fedrt.base.streams import seeded
 from fedrt.engine.context import Context, Network
+from fedrt.engine.kernels import Chain
 from fedrt.engine.sequential import Sequential
 from fedrt.engine.stacked import Stacked
 from fedrt.engine.tracing import Unstackable
@@ -18,6 +20,13 @@ from fedrt.plugin.weights import Weights
 PROBE_WIDTH = 4
 # Far above rounding, and far below what a wrongly stacked operator does.
 PROBE_TOLERANCE = 0.02
+
+
+class Bound(NamedTuple):
+    """Stacked weights, and views of them of which the trainable ones are leaves for autograd."""
+
+    flat: Tensor
+    tensors: list[Tensor]
 
 
 class Architecture:
@@ -36,12 +45,20 @@ class Architecture:
     def stacks(self) -> bool:
         return self.network is not self.reference
 
-    def stack(self, sample: Tensor) -> None:
+    @property
+    def channels_last(self) -> bool:
+        return isinstance(self.network, Stacked) and self.network.channels_last
+
+    def chain(self, training: bool) -> Chain | None:
+        return self.network.chains[training] if isinstance(self.network, Stacked) else None
+
+    def stack(self, sample: Tensor, compiled: bool) -> None:
         """Switches to a stacked network that matches the module on `sample`, or says why not."""
         weights = Weights.of(self.module, self.layout)
         try:
             with seeded("probe"), torch.enable_grad():
-                stacked = Stacked(self.reference, list(weights.state_dict().values()), sample[0])
+                tensors = list(weights.state_dict().values())
+                stacked = Stacked(self.reference, tensors, sample[0], compiled)
                 self._compare(stacked, weights, sample)
         except Unstackable:
             raise
@@ -50,24 +67,25 @@ class Architecture:
             raise Unstackable(f"uses an operator that fails on a stack ({reason})") from error
         self.network = stacked
 
-    def bind(self, model: Weights, trainable: Layout | None) -> list[Tensor]:
-        """Views of stacked weights, of which the `trainable` ones are leaves for autograd."""
+    def bind(self, model: Weights, trainable: Layout | None) -> Bound:
         if model.layout is not self.layout:
             missing = [name for name in self.layout.spans if name not in model.layout.spans]
             raise ValueError(f"These weights lack {', '.join(missing)}. Join the parts with `|`.")
         # `.data` gives each view a version of its own, so updating a buffer spoils no gradient.
-        return [
+        tensors = [
             tensor.data.requires_grad_(trainable is not None and entry.name in trainable.spans)
             for entry, tensor in model.items()
         ]
+        return Bound(model.flat, tensors)
 
     def run(
         self,
-        tensors: Sequence[Tensor],
+        bound: Bound,
         inputs: Tensor,
         context: Context,
         network: Network | None = None,
     ) -> tuple[Tensor, Tensor]:
+        context.weights, tensors = bound
         typed = list(tensors)
         for index, dtype in self.integers:
             typed[index] = tensors[index].round().to(dtype)
@@ -94,10 +112,10 @@ class Architecture:
         keys = torch.tensor([1, 2], dtype=torch.int32, device=sample.device)
 
         def outcome(network: Network, flat: Tensor, rows: Tensor, context: Context) -> list[Tensor]:
-            tensors = self.bind(weights.like(flat.clone()), self.layout.parameters)
-            logits = self.run(tensors, rows.clone(), context, network)[0]
+            bound = self.bind(weights.like(flat.clone()), self.layout.parameters)
+            logits = self.run(bound, rows.clone(), context, network)[0]
             logits = logits[: sum(sizes)].reshape(min(len(rows), sum(sizes)), -1)
-            leaves = [tensor for tensor in tensors if tensor.requires_grad]
+            leaves = [tensor for tensor in bound.tensors if tensor.requires_grad]
             parts = torch.autograd.grad(logits.sin().sum(), leaves, materialize_grads=True)
             return [logits, torch.cat([part.reshape(len(flat), -1) for part in parts], 1)]
 

@@ -28,13 +28,15 @@ class StackBatch(Batch):
         self.rows = stack.rows.index_select(0, self.examples)
         # Each row's share of its client's mean loss: 0 for padding.
         self.shares = self._now(stack.shares)[:, : self.width]
+        self._inputs: dict[bool, Tensor] = {}
 
-    @cached_property
-    def inputs(self) -> Tensor:
-        jitter = self.stack.plan.jitter
-        if jitter is not None:
-            jitter = self._now(jitter)[:, : self.width].flatten(0, 1)
-        return self.stack.table.inputs(self.rows, jitter)
+    def inputs(self, channels_last: bool) -> Tensor:
+        if channels_last not in self._inputs:
+            jitter = self.stack.plan.jitter
+            if jitter is not None:
+                jitter = self._now(jitter)[:, : self.width].flatten(0, 1)
+            self._inputs[channels_last] = self.stack.table.inputs(self.rows, jitter, channels_last)
+        return self._inputs[channels_last]
 
     @cached_property
     def labels(self) -> Tensor:
@@ -74,9 +76,10 @@ class StackOutput(Output):
         self.engine, self.labels, self.shares = stack.engine, batch.labels, batch.shares
         self.context = batch.context(training)
         self.trainable: Layout = stack.trainable(model.layout)
-        self.tensors = stack.bind(model)
+        self.bound = stack.bind(model)
+        architecture = stack.engine.architecture(model.architecture)
         self.logits, self.features = stack.engine.forward(
-            model.architecture, self.tensors, batch.inputs, self.context
+            architecture, self.bound, batch.inputs(architecture.channels_last), self.context
         )
 
     @cached_property
@@ -90,9 +93,16 @@ class StackOutput(Output):
                 f"A rule's loss must have one value for each of the {len(self.labels)} examples, "
                 f"but has shape {list(loss.shape)}. Use reduction='none'."
             )
-        leaves = [tensor for tensor in self.tensors if tensor.requires_grad]
+        leaves = [tensor for tensor in self.bound.tensors if tensor.requires_grad]
         with torch.enable_grad():
             total = loss.to(self.shares).dot(self.shares.flatten())
         parts = torch.autograd.grad(total, leaves, materialize_grads=True)
-        clients = self.context.clients
-        return Weights(self.trainable, torch.cat([p.reshape(clients, -1) for p in parts], dim=1))
+        clients, flat = self.context.clients, self.context.gradient
+        if flat is None or flat.shape[1] != self.trainable.size:
+            flat = self.shares.new_empty(clients, self.trainable.size)
+        start = flat.data_ptr()
+        for part, span in zip(parts, self.trainable.spans.values(), strict=True):
+            # A kernel's part is in its place already.
+            if part.data_ptr() != start + span.start * flat.element_size():
+                flat[:, span].view_as(part).copy_(part)
+        return Weights(self.trainable, flat)

@@ -17,6 +17,9 @@ def choose(
     notes = []
     if reason := engine.obstacles.get(""):
         notes.append(f"The model runs on the sequential engine, because it {reason}.")
+    on_cpu = architecture.stacks and device == "cpu"
+    if on_cpu and (reason := engine.kernel_obstacle):
+        notes.append(f"Training runs on PyTorch's slower operators, because {reason}.")
     stack = 1
     if architecture.stacks:
         largest = max(STACK_WEIGHTS[device] // architecture.layout.size, 1)
@@ -25,7 +28,7 @@ def choose(
     chosen = EngineOptions(
         name="stacked" if architecture.stacks else "sequential",
         stack=options.stack or stack,
-        kernel="torch",
+        kernel="c" if on_cpu and engine.compiled else "torch",
         threads=options.threads or threads,
     )
     return chosen, notes

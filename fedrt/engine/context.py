@@ -20,6 +20,10 @@ class Context:
     """[clients] int32, from which dropout draws its masks."""
     dropouts: int = 0
     """How many dropout calls this pass has made."""
+    weights: Tensor | None = None
+    """[clients, size]: the flat weights, of which a network's tensors are views."""
+    gradient: Tensor | None = None
+    """[clients, parameters]: where kernels have put their part of the gradient, if any has."""
 
 
 Network: TypeAlias = Callable[[Sequence[Tensor], Tensor, Context], tuple[Tensor, Tensor]]

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from fedrt.base.errors import InputError
 from fedrt.base.streams import derive, seed_torch, seeded
 from fedrt.data.dataset import Dataset
-from fedrt.engine.architecture import PROBE_WIDTH, Architecture
+from fedrt.engine import direct, kernels
+from fedrt.engine.architecture import PROBE_WIDTH, Architecture, Bound
 from fedrt.engine.context import Context
 from fedrt.engine.feed import Feed, Rows
 from fedrt.engine.graphs import CudaGraphs
@@ -50,9 +51,12 @@ class Engine:
         self._architectures = {"": self._construct("")}
         self._examined: set[str] = set()
         self.dtype = self._architectures[""].layout.entries[0].dtype
-        self.training_data = Feed(dataset, dataset.train, device, self.dtype)
+        self.kernel_obstacle: str | None = None
+        """Why kernels that would have been used cannot be."""
+        self.compiled = self._can_compile()
+        self.training_data = Feed(dataset, dataset.train, device, self.dtype, self.compiled)
         self.graphs = CudaGraphs() if device.type == "cuda" else None
-        self.loss = Loss(loss)
+        self.loss = Loss(loss, self.compiled)
         inputs, labels = self._sample()
         with torch.no_grad(), seeded("probe"):
             self.loss.fit(self.architecture("").module.eval()(inputs), labels)
@@ -60,7 +64,7 @@ class Engine:
 
     @cached_property
     def test_data(self) -> Feed:
-        return Feed(self.dataset, self.dataset.test, self.device, self.dtype)
+        return Feed(self.dataset, self.dataset.test, self.device, self.dtype, self.compiled)
 
     def architecture(self, name: str) -> Architecture:
         if name not in self._examined:
@@ -78,10 +82,12 @@ class Engine:
 
     def train(self, trainings: Sequence[Training]) -> list[Trained[Rule]]:
         """Runs those of one kind together where their architectures allow it."""
-        results = {training: training.untouched() for training in trainings}
+        results = direct.train(self, trainings)
         stacks: dict[Hashable, list[Training]] = defaultdict(list)
         for training in sorted(trainings, key=lambda training: -training.steps):
-            if training.steps:
+            if not training.steps:
+                results[training] = training.untouched()
+            elif training not in results:
                 stacks[training.kind if self._stacks(training) else training].append(training)
         for members in stacks.values():
             # For random operators other than dropout, which only the sequential network has.
@@ -97,30 +103,32 @@ class Engine:
 
     @torch.no_grad()
     def predict(self, model: Weights, feed: Feed, rows: Rows) -> Predictions:
-        stacked = model.like(model.flat.to(self.device)[None])
-        tensors = self.architecture(model.architecture).bind(stacked, None)
+        stacked = model.like(model.flat.to(self.device).contiguous()[None])
+        architecture = self.architecture(model.architecture)
+        bound = architecture.bind(stacked, None)
         table, places = feed.open(rows)
         labels = table.labels[places]
         if not len(rows):
             empty = stacked.flat.new_empty(0, self.dataset.outputs)
             return Predictions(empty, empty[:, 0], labels)
-        batches = [
-            self.forward(
-                model.architecture, tensors, table.inputs(own), Context(1, len(own), False)
-            )
-            for own in places.split(EVALUATION_BATCH)
-        ]
-        logits = torch.cat([logits for logits, _ in batches])
+        logits = direct.predict(self, stacked, table, places)
+        if logits is None:
+            batches = []
+            for own in places.split(EVALUATION_BATCH):
+                inputs = table.inputs(own, None, architecture.channels_last)
+                context = Context(1, len(own), False)
+                batches.append(self.forward(architecture, bound, inputs, context)[0])
+            logits = torch.cat(batches)
         return Predictions(logits, self.loss(logits, labels, Context(1, len(rows), False)), labels)
 
     def forward(
-        self, name: str, tensors: Sequence[Tensor], inputs: Tensor, context: Context
+        self, architecture: Architecture, bound: Bound, inputs: Tensor, context: Context
     ) -> tuple[Tensor, Tensor]:
         if not self.bfloat16:
-            return self.architecture(name).run(tensors, inputs, context)
+            return architecture.run(bound, inputs, context)
         # Autocast's cache would hold on to the weights of an earlier step.
         with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False):
-            logits, features = self.architecture(name).run(tensors, inputs, context)
+            logits, features = architecture.run(bound, inputs, context)
         return logits.to(self.dtype), features.to(self.dtype)
 
     def batches(self, training: Training) -> Iterator[tuple[Tensor, Tensor]]:
@@ -133,6 +141,18 @@ class Engine:
             jitter = None if draws.jitter is None else draws.jitter[step, 0, :size]
             moves = None if jitter is None else torch.from_numpy(jitter).to(self.device)
             yield table.inputs(rows, moves), table.labels[rows]
+
+    def _can_compile(self) -> bool:
+        suits = self.device.type == "cpu" and self.dtype == torch.float32 and not self.bfloat16
+        if not suits or self.options.kernel == "torch" or self.options.name == "sequential":
+            return False
+        self.kernel_obstacle = kernels.obstacle()
+        if self.kernel_obstacle and self.options.kernel == "c":
+            raise InputError(
+                f"engine.kernel=c, but {self.kernel_obstacle}. Or set engine.kernel=torch, which "
+                "is slower and rounds differently."
+            )
+        return not self.kernel_obstacle
 
     def _construct(self, name: str) -> Architecture:
         with seeded(self.seed, "model", name):
@@ -147,7 +167,7 @@ class Engine:
 
     def _stack(self, name: str) -> None:
         try:
-            self._architectures[name].stack(self._sample()[0])
+            self._architectures[name].stack(self._sample()[0], self.compiled)
         except Unstackable as reason:
             self.obstacles[name] = str(reason)
             if name:

@@ -1,6 +1,7 @@
 """Turns rows of a dataset into a model's inputs. Images stay uint8 until a batch is drawn."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedrt.data.dataset import Dataset, Examples
+from fedrt.engine.kernels import Source
 
 Rows = NDArray[np.int64]
 
@@ -23,9 +25,22 @@ class Table:
     scale: Tensor | None
     shift: Tensor | None
     crop_padding: int
+    compiled: bool
 
-    def inputs(self, rows: Tensor, jitter: Tensor | None = None) -> Tensor:
+    @cached_property
+    def source(self) -> Source | None:
+        """The same examples for the kernels, if these are in use and can read them."""
+        readable = self.dtype == torch.float32 and Source.takes(self.stored, self.labels)
+        if not (self.compiled and readable):
+            return None
+        return Source(self.stored, self.labels, self.scale, self.shift)
+
+    def inputs(
+        self, rows: Tensor, jitter: Tensor | None = None, channels_last: bool = False
+    ) -> Tensor:
         """`jitter` gives each image its crop's top and left, and whether to mirror it."""
+        if self.source and jitter is None:
+            return self.source.gather(rows, channels_last)
         batch = self.stored.index_select(0, rows)
         if jitter is not None:
             batch = self._crop(batch, jitter)
@@ -49,7 +64,12 @@ class Feed:
     """One split. It is resident on the device if it is a plain array, and else read as needed."""
 
     def __init__(
-        self, dataset: Dataset, examples: Examples, device: torch.device, dtype: torch.dtype
+        self,
+        dataset: Dataset,
+        examples: Examples,
+        device: torch.device,
+        dtype: torch.dtype,
+        compiled: bool,
     ) -> None:
         self.dataset, self.examples, self.device, self.dtype = dataset, examples, device, dtype
         inputs = examples.inputs
@@ -65,6 +85,7 @@ class Feed:
             scale=by_channel(dataset.scale),
             shift=by_channel(dataset.shift),
             crop_padding=dataset.crop_padding,
+            compiled=compiled,
         )
 
     def open(self, rows: Rows) -> tuple[Table, Tensor]:

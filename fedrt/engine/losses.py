@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.references import describe, is_reference, resolve, spell
+from fedrt.engine import kernels
 from fedrt.engine.context import Context
 
 
@@ -30,13 +31,14 @@ BUILT_IN = {"cross_entropy": cross_entropy, "mse": mse}
 class Loss:
     """A user's `loss(outputs, labels)` may give a row an example, or the batch's mean."""
 
-    def __init__(self, name: Any) -> None:
+    def __init__(self, name: Any, compiled: bool) -> None:
         if not is_reference(name) and name not in BUILT_IN:
             raise unknown("loss", name, BUILT_IN)
         found = resolve(name) if is_reference(name) else BUILT_IN[name]
         self.name = name
         self.function: Callable[..., Tensor] = found() if isinstance(found, type) else found
         self.reduces = False
+        self.compiled = compiled and self.function is cross_entropy
 
     def fit(self, logits: Tensor, labels: Tensor) -> None:
         """Learns from a sample batch which kind of function it is."""
@@ -48,6 +50,7 @@ class Loss:
                 f"labels of shape {list(labels.shape)}: {describe(error)}"
             ) from error
         self.reduces = shape.numel() == 1
+        self.compiled &= labels.dim() == 1
         if not self.reduces and shape[0] != len(labels):
             raise InputError(
                 f"The loss {spell(self.name)} gave shape {list(shape)} for {len(labels)} examples. "
@@ -56,7 +59,8 @@ class Loss:
 
     def __call__(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
         if not self.reduces:
-            losses = self.function(logits, labels)
+            in_c = self.compiled and logits.dim() == 2 and logits.dtype == torch.float32
+            losses = (kernels.cross_entropy if in_c else self.function)(logits, labels)
             return losses if losses.dim() == 1 else losses.reshape(len(labels), -1).mean(1)
         sizes = [context.width] * context.clients
         if context.real is not None:

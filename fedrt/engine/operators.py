@@ -25,14 +25,18 @@ def conv2d(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
+    *,
+    pool: int = 1,
 ) -> Tensor:
-    """One convolution with a group for each client."""
+    """One convolution with a group for each client, pooled before the clients are parted again."""
     bias = None if bias is None else bias.flatten()
     grouped = _clients_to_channels(context, input)
     output = functional.conv2d(
         grouped, weight.flatten(0, 1), bias, stride, padding, dilation, groups * context.clients
     )
-    return _channels_to_clients(context, output)
+    return _channels_to_clients(
+        context, functional.max_pool2d(output, pool) if pool > 1 else output
+    )
 
 
 def embedding(
@@ -121,11 +125,22 @@ def _normalise_real_rows(
 
 
 def _clients_to_channels(context: Context, batch: Tensor) -> Tensor:
-    return batch.unflatten(0, (context.clients, -1)).transpose(0, 1).flatten(1, 2)
+    by_client = batch.unflatten(0, (context.clients, -1))
+    if _channels_last(batch):
+        return by_client.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
+    return by_client.transpose(0, 1).flatten(1, 2)
 
 
 def _channels_to_clients(context: Context, batch: Tensor) -> Tensor:
-    return batch.unflatten(1, (context.clients, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+    by_client = batch.unflatten(1, (context.clients, -1))
+    if _channels_last(batch):
+        return by_client.permute(1, 0, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
+    return by_client.transpose(0, 1).flatten(0, 1).contiguous()
+
+
+def _channels_last(batch: Tensor) -> bool:
+    """A CPU convolves and pools such images several times faster."""
+    return batch.dim() == 4 and batch.is_cpu and batch.dtype != torch.float64
 
 
 LAYERS: dict[Any, Callable[..., Tensor]] = {

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedrt.engine import kernels
+from fedrt.plugin.layout import overlap
 from fedrt.plugin.local import Local
 from fedrt.plugin.weights import Weights
 
@@ -14,14 +16,17 @@ BETAS, EPSILON = (0.9, 0.999), 1e-8
 class Optimizer:
     """One model's optimizer. Its memory is made at the first step, when every client takes part."""
 
-    def __init__(self, local: Local, memory: dict[str, Any]) -> None:
-        self.local = local
+    def __init__(self, local: Local, memory: dict[str, Any], compiled: bool) -> None:
+        self.local, self.compiled = local, compiled
         self.memory: dict[str, Tensor] = memory
 
     def descend(self, model: Weights, gradient: Weights) -> None:
         local, direction = self.local, gradient.flat
         if local.clip is not None:
             direction.mul_((local.clip / (gradient.norm() + 1e-6)).clamp(max=1)[:, None])
+        if self.compiled and local.optimizer == "sgd" and _suits_kernels(direction):
+            self._descend_in_one_pass(model, gradient)
+            return
         if local.weight_decay and local.optimizer == "adamw":
             model.add_(model.only(gradient), -local.lr * local.weight_decay)
         elif local.weight_decay:
@@ -32,6 +37,19 @@ class Optimizer:
             velocity = self._recall("velocity", direction)
             direction = torch.add(direction, velocity, alpha=local.momentum, out=velocity)
         model.add_(gradient.like(direction), -local.lr)
+
+    def _descend_in_one_pass(self, model: Weights, gradient: Weights) -> None:
+        local = self.local
+        velocity = self._recall("velocity", gradient.flat) if local.momentum else None
+        for mine, theirs in overlap(model.layout, gradient.layout):
+            kernels.descend(
+                model.flat[:, mine],
+                gradient.flat[:, theirs],
+                None if velocity is None else velocity[:, theirs],
+                lr=local.lr,
+                momentum=local.momentum,
+                weight_decay=local.weight_decay,
+            )
 
     def _adam(self, gradient: Tensor) -> Tensor:
         # The count is a tensor because a CUDA graph replays no Python.
@@ -47,3 +65,7 @@ class Optimizer:
         if name not in self.memory:
             self.memory[name] = torch.zeros_like(like)
         return self.memory[name][: len(like)]
+
+
+def _suits_kernels(gradient: Tensor) -> bool:
+    return gradient.dtype == torch.float32 and gradient.dim() == 2 and gradient.is_contiguous()

@@ -14,6 +14,8 @@ from torch.nn import functional
 from fedrt.engine import operators
 from fedrt.engine.context import Context
 from fedrt.engine.dropout import DROPOUTS
+from fedrt.engine.fusion import convolves, fuse
+from fedrt.engine.kernels import Chain
 from fedrt.engine.sequential import Sequential
 from fedrt.engine.tracing import multiple, name_of, trace
 
@@ -25,11 +27,19 @@ CONTEXTUAL: dict[Any, Callable[..., Tensor]] = {
 
 
 class Stacked:
-    def __init__(self, reference: Sequential, tensors: Sequence[Tensor], example: Tensor) -> None:
-        self.programs = {
-            training: _Program(_stack(trace(reference, tensors, example, training)))
-            for training in (True, False)
-        }
+    def __init__(
+        self, reference: Sequential, tensors: Sequence[Tensor], example: Tensor, compiled: bool
+    ) -> None:
+        self.programs: dict[bool, _Program] = {}
+        self.chains: dict[bool, Chain | None] = {}
+        """In training and out of it: the whole network as one chain of kernels, if it is one."""
+        for training in (True, False):
+            graph = _stack(trace(reference, tensors, example, training))
+            self.chains[training] = fuse(graph, reference.layout, compiled)
+            self.programs[training] = _Program(graph)
+        inputs = graph.find_nodes(op="placeholder")[1]
+        self.channels_last = example.is_cpu and all(map(convolves, inputs.users))
+        """Whether images are best handed over with their channels last."""
 
     def __call__(
         self, tensors: Sequence[Tensor], inputs: Tensor, context: Context
@@ -48,6 +58,9 @@ def _stack(graph: fx.Graph) -> fx.Graph:
         if node.op != "call_function":
             continue
         sources = node.all_input_nodes
+        if node.target is Tensor.view and not isinstance(node.args[-1], torch.dtype):
+            # The module's author counted on contiguous images, and ours have their channels last.
+            node.target = Tensor.reshape
         if node.target is multiple:
             _replace(node, _joined_size, context)
         elif node.target in CONTEXTUAL and node.meta["axis"] == 0:

@@ -1,4 +1,4 @@
-"""The one training loop. The sequential engine runs it on a stack of one."""
+"""The training loop. The sequential engine runs it on a stack of one."""
 
 import dataclasses
 import itertools
@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedrt.data.dataset import Dataset
+from fedrt.engine.architecture import Bound
 from fedrt.engine.batch import StackBatch
-from fedrt.engine.feed import Rows
+from fedrt.engine.feed import Rows, Table
 from fedrt.engine.optimizers import Optimizer
-from fedrt.engine.plan import Plan, Shape, count_steps, draw
+from fedrt.engine.plan import Draws, Plan, Shape, count_steps, draw
 from fedrt.plugin.device import Trained
 from fedrt.plugin.layout import Layout, intersection
 from fedrt.plugin.local import Local
@@ -40,6 +42,8 @@ class Training:
     extras: Tensor | None = None
     resume: dict[str, Any] | None = None
     hide_labels: bool = False
+    flip_labels: bool = False
+    """Whether the client trains on `classes - 1 - label`, as an attacker might."""
 
     @property
     def operands(self) -> dict[str, Any]:
@@ -61,7 +65,34 @@ class Training:
         extras = None if self.extras is None else self.extras.shape[1:]
         memory = tuple((name, *own) for name, own in self.progress["memory"].items())
         operands = tuple(map(_kind, (self.only, *self.operands.values())))
-        return type(self.rule), self.local, operands, extras, memory, self.hide_labels
+        local = tuple(value for name, value in self.local if name != "steps")
+        return type(self.rule), local, operands, extras, memory, self.hide_labels, self.flip_labels
+
+    def relabel(self, table: Table, classes: int) -> Table:
+        if self.hide_labels:
+            return dataclasses.replace(table, labels=torch.zeros_like(table.labels))
+        if self.flip_labels:
+            return dataclasses.replace(table, labels=classes - 1 - table.labels)
+        return table
+
+    def trainable(self, layout: Layout) -> Layout:
+        if self.only is None or self.only.architecture != layout.architecture:
+            return layout.parameters
+        return intersection(layout.parameters, self.only.layout)
+
+    def draw(self, dataset: Dataset) -> Draws:
+        epoch = self.progress["epochs"]
+        return draw(dataset, len(self.rows), self.local, self.key, self.rule.batches, epoch)
+
+    def finished(
+        self, weights: Weights, rule: Rule, loss_sum: float, memory: dict[str, dict[str, Tensor]]
+    ) -> Trained[Rule]:
+        if self.only is not None:
+            weights.copy_(self.model.without(self.only))
+        progress = {"epochs": self.progress["epochs"] + self.local.epochs, "memory": memory}
+        steps = self.steps
+        reach = self.local.step_weight(steps)
+        return Trained(self.model, weights, rule, steps, reach, loss_sum / steps, progress)
 
     def untouched(self) -> Trained[Rule]:
         return Trained(self.model, self.model, self.rule, 0, 0.0, float("nan"), self.progress)
@@ -85,18 +116,12 @@ class Stack:
     def __init__(self, engine: "Engine", trainings: Sequence[Training]) -> None:
         first = trainings[0]
         self.engine, self.trainings, self.local = engine, trainings, first.local
-        self.table, self.rows = engine.training_data.open(
-            np.concatenate([t.rows for t in trainings])
-        )
-        if first.hide_labels:
-            self.table = dataclasses.replace(self.table, labels=torch.zeros_like(self.table.labels))
+        table, self.rows = engine.training_data.open(np.concatenate([t.rows for t in trainings]))
+        self.table = first.relabel(table, engine.dataset.outputs)
         extras = [t.extras.to(engine.device) for t in trainings if t.extras is not None]
         self.extras = torch.cat(extras) if extras else None
 
-        draws = [
-            draw(engine.dataset, len(t.rows), t.local, t.key, t.rule.batches, t.progress["epochs"])
-            for t in trainings
-        ]
+        draws = [training.draw(engine.dataset) for training in trainings]
         starts = [0, *itertools.accumulate(len(t.rows) for t in trainings[:-1])]
         self.plan = Plan(draws, starts, engine.device)
         self.shares = self.plan.shares.to(engine.dtype)
@@ -105,12 +130,12 @@ class Stack:
 
         self.operands = self._join([t.operands for t in trainings])
         self.optimizers = {
-            name: Optimizer(self.local, self._join([t.progress["memory"][name] for t in trainings]))
+            name: self._optimizer(self._join([t.progress["memory"][name] for t in trainings]))
             for name in first.progress["memory"]
         }
         self.active: dict[int, tuple[Weights, Rule]] = {}
         self.names: dict[Weights, str] = {}
-        self.bound: dict[Weights, list[Tensor]] = {}
+        self.bound: dict[Weights, Bound] = {}
 
     def step(self, shape: Shape) -> None:
         model, rule = self._first(shape.clients)
@@ -123,40 +148,34 @@ class Stack:
         self.cursor.add_(1)
 
     def trainable(self, layout: Layout) -> Layout:
-        only = self.trainings[0].only
-        if only is None or only.architecture != layout.architecture:
-            return layout.parameters
-        return intersection(layout.parameters, only.layout)
+        return self.trainings[0].trainable(layout)
 
-    def bind(self, model: Weights) -> list[Tensor]:
+    def bind(self, model: Weights) -> Bound:
         if model in self.bound:
             return self.bound[model]
         architecture = self.engine.architecture(model.architecture)
-        tensors = architecture.bind(model, self.trainable(model.layout))
+        bound = architecture.bind(model, self.trainable(model.layout))
         if model in self.names:
-            self.bound[model] = tensors
-        return tensors
+            self.bound[model] = bound
+        return bound
 
     def optimizer(self, model: Weights) -> Optimizer:
         if model not in self.names:
             raise ValueError("batch.descend moves the model in training or a field of the rule.")
-        return self.optimizers.setdefault(self.names[model], Optimizer(self.local, {}))
+        return self.optimizers.setdefault(self.names[model], self._optimizer({}))
+
+    def _optimizer(self, memory: dict[str, Any]) -> Optimizer:
+        return Optimizer(self.local, memory, self.engine.compiled)
 
     def results(self) -> list[Trained[Rule]]:
         results = []
-        for client, training in enumerate(self.trainings):
-            weights, rule = self._pick(client)
-            if training.only is not None:
-                weights.copy_(training.model.without(training.only))
+        # The only time that the host waits for the device.
+        for client, loss_sum in enumerate(self.loss_sums.tolist()):
             memory = {
                 name: {key: tensor[client] for key, tensor in optimizer.memory.items()}
                 for name, optimizer in self.optimizers.items()
             }
-            progress = {"epochs": training.progress["epochs"] + self.local.epochs, "memory": memory}
-            steps = training.steps
-            loss = self.loss_sums[client].item() / steps
-            reach = self.local.step_weight(steps)
-            results.append(Trained(training.model, weights, rule, steps, reach, loss, progress))
+            results.append(self.trainings[client].finished(*self._pick(client), loss_sum, memory))
         return results
 
     def _first(self, clients: int) -> tuple[Weights, Rule]:

@@ -43,6 +43,15 @@ def test_every_optimizer_agrees(local):
     assert_engines_agree(STACKABLE["functional"], local=local)
 
 
+def test_clients_with_their_own_step_budgets_share_a_stack():
+    engine = make_engine(STACKABLE["mlp"], "stacked")
+    requests = [trainings(engine, [14, 9], steps=steps)[i] for i, steps in enumerate((2, 5))]
+    assert requests[0].kind == requests[1].kind
+    for request, together in zip(requests, engine.train(requests), strict=True):
+        assert together.steps == request.local.steps
+        assert_same(together.weights, engine.train([request])[0].weights)
+
+
 def smoothed(outputs, labels):
     return functional.cross_entropy(outputs, labels, label_smoothing=0.2, reduction="none")
 

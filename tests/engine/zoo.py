@@ -107,13 +107,17 @@ def tokens(count=60):
     return Dataset(examples, examples, CLASSES, vocabulary=CLASSES)
 
 
-def make_engine(factory, name, dataset=None, loss="cross_entropy", device="cpu", double=True):
+def make_engine(
+    factory, name, dataset=None, loss="cross_entropy", device="cpu", double=True, kernel="auto"
+):
     dataset = dataset or (tokens() if factory is Tied else images())
 
     def build(_):
         return factory().double() if double else factory(), []
 
-    return Engine(EngineOptions(name=name), dataset, build, loss, 0, torch.device(device))
+    return Engine(
+        EngineOptions(name=name, kernel=kernel), dataset, build, loss, 0, torch.device(device)
+    )
 
 
 def trainings(engine, sizes, rule=None, **local):

@@ -10,14 +10,13 @@ import pytest
 from fedrt.engine.kernels import compiler, obstacle
 
 CC = os.environ.get("CC") or "cc"
-LINEAR = {"inputs": 2, "outputs": 1, "relu": 0}
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """An empty cache, as a new process would find it."""
-    if reason := obstacle():
-        pytest.skip(reason)
+    (tmp_path / "chain.c").write_text("int answer;")
+    monkeypatch.setattr(compiler, "SOURCES", tmp_path)
     monkeypatch.setenv("FEDRT_CACHE", str(tmp_path))
     monkeypatch.setattr(compiler, "_load", compiler._load.__wrapped__)
     return tmp_path / "kernels"
@@ -38,42 +37,40 @@ def test_a_cache_that_cannot_be_written_is_named(cache):
 
 def test_builders_that_start_together_leave_one_file_that_is_then_reused(cache):
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda _: compiler.Library("linear", **LINEAR), range(3)))
+        list(pool.map(lambda _: compiler.Library("chain"), range(3)))
     (built,) = cache.iterdir()
     first = built.stat().st_ino
-    compiler.Library("linear", **LINEAR)
+    compiler.Library("chain")
     assert built.stat().st_ino == first
 
 
 def test_constants_compiler_processor_and_source_each_change_the_key(cache, monkeypatch, tmp_path):
-    monkeypatch.setattr(compiler, "SOURCES", tmp_path)
-    (tmp_path / "empty.c").write_text("int answer;")
-    compiler.Library("empty", size=1)
-    compiler.Library("empty", size=2)
+    compiler.Library("chain", size=1)
+    compiler.Library("chain", size=2)
     monkeypatch.setenv("CC", f"{CC} -g")
-    compiler.Library("empty", size=2)
+    compiler.Library("chain", size=2)
     monkeypatch.setattr(compiler, "_target", lambda _: "another processor")
-    compiler.Library("empty", size=2)
+    compiler.Library("chain", size=2)
     (tmp_path / "shared.h").write_text("")
-    compiler.Library("empty", size=2)
+    compiler.Library("chain", size=2)
     assert len(list(cache.iterdir())) == 5
 
 
 def test_a_damaged_file_is_built_again(cache, monkeypatch, tmp_path):
-    compiler.Library("linear", **LINEAR)
+    compiler.Library("chain")
     (built,) = cache.iterdir()
     damaged = tmp_path / "other" / "kernels" / built.name
     damaged.parent.mkdir(parents=True)
     damaged.write_bytes(b"")
     monkeypatch.setenv("FEDRT_CACHE", str(tmp_path / "other"))
-    compiler.Library("linear", **LINEAR)
+    compiler.Library("chain")
     assert damaged.stat().st_size == built.stat().st_size
 
 
 def rerun_properties(flags, **environment):
     folder = Path(__file__).parent
     files = [folder / "test_layers.py", folder / "test_step.py"]
-    chosen = "ties or fused or gather or entropy or descend"
+    chosen = "ties or exact or chain or gather or entropy or descend"
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider", "-k", chosen, *files],
         env=os.environ | {"CC": f"{CC} {flags}"} | environment,

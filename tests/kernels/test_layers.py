@@ -3,13 +3,14 @@
 import dataclasses
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedrt.engine.kernels import Convolution, Linear, Stack, obstacle, run_layers
+from fedrt.engine.kernels import Chain, Convolution, Linear, Source, stack_of
 
 # Each shape costs a compilation, so shapes are few and chosen to reach every edge of a tile.
 CONVOLUTIONS = {
@@ -40,7 +41,6 @@ CONVOLUTIONS = {
     },
 }
 LINEARS = {
-    "whole": {"inputs": 64, "outputs": 40},
     "ragged": {"inputs": 91, "outputs": 23, "relu": False},
     "tiny": {"inputs": 3, "outputs": 1, "bias_at": None},
 }
@@ -59,12 +59,6 @@ LAYERS = {name: placed(Convolution, **options) for name, options in CONVOLUTIONS
 }
 each_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 cases = given(clients=st.integers(1, 3), batch=st.integers(1, 23), seed=st.integers(0, 2**31))
-
-
-@pytest.fixture(autouse=True)
-def compiler():
-    if reason := obstacle():
-        pytest.skip(reason)
 
 
 def end_of(layer):
@@ -94,11 +88,11 @@ def reference(layers, weights, inputs, gradient):
     return [result.detach().float() for result in (outputs, *gradients)]
 
 
-def in_c(layers, weights, inputs, gradient):
-    weights, inputs = weights.clone().requires_grad_(), inputs.clone().requires_grad_()
-    destination = torch.zeros_like(weights)
-    outputs = run_layers(layers, Stack(weights, destination), inputs)
-    return [outputs.detach(), destination, *torch.autograd.grad(outputs, inputs, gradient)]
+def in_c(layers, weights, inputs, gradient, propagate=True, frozen=0):
+    chain, by_weights = Chain(layers), torch.zeros_like(weights)
+    outputs, kept = chain.forward(weights, inputs, keep=True)
+    by_inputs = chain.backward(weights, kept, gradient, by_weights, propagate, frozen)
+    return [outputs, by_weights, by_inputs]
 
 
 def draw(layers, clients, batch, seed, whole=False):
@@ -106,8 +100,8 @@ def draw(layers, clients, batch, seed, whole=False):
     first, last = layers[0], layers[-1]
     shapes = (
         (clients, end_of(last)),
-        (clients * batch, *((first.inputs,) if isinstance(first, Linear) else first.image)),
-        (clients * batch, *((last.outputs,) if isinstance(last, Linear) else last.output_shape)),
+        (clients * batch, *first.input_shape),
+        (clients * batch, *last.output_shape),
     )
     generator = torch.Generator().manual_seed(seed)
     if whole:
@@ -145,11 +139,10 @@ def test_nan_reaches_the_same_outputs_and_no_other_client(layer, seed):
     outputs, by_weights, by_inputs = in_c([layer], weights, inputs, gradient)
     expected = reference([layer], weights, inputs, gradient)
     torch.testing.assert_close(outputs, expected[0], equal_nan=True)
-    torch.testing.assert_close(by_inputs, expected[2])
-    # A dense pass also multiplies the NaN by the losers' zero gradient; nothing else may differ.
-    finite = expected[1].isfinite()
-    assert finite[[0, 2]].all()
-    torch.testing.assert_close(by_weights[finite], expected[1][finite])
+    # Which pixel wins a window that holds NaN is left open.
+    others = [0, 1, 3, 4, 5]
+    torch.testing.assert_close(by_inputs[others], expected[2][others])
+    torch.testing.assert_close(by_weights[[0, 2]], expected[1][[0, 2]])
 
 
 @each_layer
@@ -177,39 +170,71 @@ def test_a_client_gets_the_same_bits_in_any_stack(layer):
     torch.testing.assert_close(
         [outputs[4:8], by_weights[1:2], by_inputs[4:8]], alone, rtol=0, atol=0
     )
-    assert torch.equal(run_layers([layer], Stack(weights), inputs), outputs)
+    assert torch.equal(Chain([layer]).forward(weights, inputs, keep=False)[0], outputs)
 
 
-@each_layer
-@pytest.mark.parametrize(("momentum", "weight_decay"), [(0, 0), (0.9, 0.1)])
-def test_the_fused_update_is_sgd(layer, momentum, weight_decay):
-    weights, inputs, gradient = draw([layer], 2, 6, seed=3)
-    expected = weights.clone()
-    options = {"lr": 0.01, "momentum": momentum, "weight_decay": weight_decay}
-    optimizer = torch.optim.SGD([expected], **options)
-    velocity = torch.zeros_like(weights) if momentum else None
-    stack = Stack(weights.requires_grad_(), velocity=velocity, **options)
-    for _ in range(2):
-        _, expected.grad, by_inputs = reference([layer], expected.clone(), inputs, gradient)
+@settings(max_examples=40)
+@given(
+    inputs=st.integers(1, 150),
+    outputs=st.integers(1, 45),
+    relu=st.booleans(),
+    batch=st.integers(1, 47),
+)
+def test_a_linear_layer_of_any_size_is_exact_on_whole_numbers(inputs, outputs, relu, batch):
+    layer = placed(Linear, inputs=inputs, outputs=outputs, relu=relu)
+    case = draw([layer], 2, batch, seed=inputs, whole=True)
+    torch.testing.assert_close(in_c([layer], *case), reference([layer], *case), rtol=0, atol=0)
+
+
+@settings(max_examples=6)
+@given(
+    sizes=st.lists(st.integers(1, 7), min_size=1, max_size=3), momentum=st.sampled_from([0, 0.9])
+)
+def test_training_in_one_call_is_sgd_on_cross_entropy(sizes, momentum):
+    layers = classifier()
+    weights, images, _ = draw(layers, 1, 25, seed=3)
+    weights /= 10
+    labels, rows = torch.arange(25) % 10, torch.arange(7 * len(sizes)).flip(0).view(-1, 7)
+    options = {"lr": 0.01, "momentum": momentum, "weight_decay": 0.1}
+
+    expected = weights[0].double().requires_grad_()
+    optimizer, losses = torch.optim.SGD([expected], **options), []
+
+    def logits(own):
+        return plainly(layers[1], expected, plainly(layers[0], expected, images[own].double()))
+
+    for own, size in zip(rows, sizes, strict=True):
+        optimizer.zero_grad()
+        losses.append(F.cross_entropy(logits(own[:size]), labels[own[:size]]))
+        losses[-1].backward()
         optimizer.step()
-        source = inputs.clone().requires_grad_()
-        assert_near(
-            torch.autograd.grad(run_layers([layer], stack, source), source, gradient), [by_inputs]
-        )
-    assert_near([weights.detach()[:, 1:]], [expected[:, 1:]])
+
+    chain, source = Chain(layers), Source(images, labels, None, None)
+    velocity = torch.zeros_like(weights) if momentum else None
+    client = stack_of(weights, velocity=velocity, **options)
+    ours = chain.train(client, None, source, rows.numpy(), np.array(sizes))
+    everything = torch.arange(25)
+    assert_near(
+        [weights[0, 1:], ours, chain.predict(weights, source, everything)],
+        [own.detach().float() for own in (expected[1:], torch.stack(losses), logits(everything))],
+    )
 
 
-def test_layers_chain_and_skip_the_gradient_that_nobody_needs():
-    layers = [placed(Convolution, **CONVOLUTIONS["planar"])]
-    layers.append(placed(Linear, end_of(layers[0]), inputs=16 * 5 * 4, outputs=10))
-    weights, inputs, gradient = draw(layers, 2, 5, seed=4)
-    expected = reference(layers, weights, inputs, gradient)
-    assert_near(in_c(layers, weights, inputs, gradient), expected)
+def classifier():
+    first = placed(Convolution, **CONVOLUTIONS["planar"])
+    return [first, placed(Linear, end_of(first), inputs=16 * 5 * 4, outputs=10, relu=False)]
 
-    destination = torch.zeros_like(weights)
-    outputs = run_layers(layers, Stack(weights.requires_grad_(), destination), inputs)
-    torch.autograd.grad(outputs, weights, gradient, allow_unused=True)
-    assert_near([destination], [expected[1]])
+
+def test_layers_chain_and_skip_the_gradients_that_nobody_needs():
+    layers = classifier()
+    case = draw(layers, 2, 5, seed=4)
+    expected = reference(layers, *case)
+    assert_near(in_c(layers, *case), expected)
+
+    _, by_weights, by_inputs = in_c(layers, *case, propagate=False, frozen=0b01)
+    expected[1][:, : end_of(layers[0])] = 0
+    assert_near([by_weights], [expected[1]])
+    assert by_inputs is None
 
 
 @each_layer
@@ -218,4 +243,16 @@ def test_arrays_that_do_not_fit_are_refused(layer):
     short = weights[:, :-1].contiguous()
     for own, batch in [(short, inputs), (weights, inputs[:3]), (weights, inputs.double())]:
         with pytest.raises(ValueError, match="cannot take"):
-            run_layers([layer], Stack(own), batch)
+            Chain([layer]).forward(own, batch, keep=False)
+
+
+@pytest.mark.parametrize(
+    ("row", "size", "label", "error"),
+    [(1, 1, 0, IndexError), (0, 1, 10, IndexError), (0, 2, 0, ValueError), (0, 0, 0, ValueError)],
+)
+def test_a_plan_out_of_range_is_refused(row, size, label, error):
+    layers = classifier()
+    weights, images, _ = draw(layers, 1, 1, seed=6)
+    source = Source(images, torch.tensor([label]), None, None)
+    with pytest.raises(error):
+        Chain(layers).train(stack_of(weights), None, source, np.array([[row]]), np.array([size]))

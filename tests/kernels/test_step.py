@@ -6,27 +6,22 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedrt.engine.kernels import Stack, cross_entropy, descend, gather, obstacle
+from fedrt.engine.kernels import Source, cross_entropy, descend
 
 sizes = st.integers(1, 37)
 
 
-@pytest.fixture(autouse=True)
-def compiler():
-    if reason := obstacle():
-        pytest.skip(reason)
-
-
-@given(channels=st.integers(1, 5), height=sizes, width=sizes, count=sizes, last=st.booleans())
-def test_gather_normalises_the_chosen_rows(channels, height, width, count, last):
+@given(
+    shape=st.tuples(st.integers(1, 5), sizes, sizes),
+    count=sizes,
+    last=st.booleans(),
+    dtype=st.sampled_from([torch.uint8, torch.float32]),
+)
+def test_gather_normalises_the_chosen_rows(shape, count, last, dtype):
     torch.manual_seed(count)
-    images = torch.randint(256, (7, channels, height, width), dtype=torch.uint8)
-    rows, scale, shift = (
-        torch.randint(7, (count,)),
-        torch.rand(channels) / 99,
-        torch.randn(channels),
-    )
-    batch = gather(images, rows, scale, shift, channels_last=last)
+    images, rows = torch.randint(256, (7, *shape)).to(dtype), torch.randint(7, (count,))
+    scale, shift = torch.rand(shape[0]) / 99, torch.randn(shape[0])
+    batch = Source(images, torch.arange(7), scale, shift).gather(rows, channels_last=last)
     torch.testing.assert_close(batch, images[rows] * scale.view(-1, 1, 1) + shift.view(-1, 1, 1))
     assert (batch.permute(0, 2, 3, 1) if last else batch).is_contiguous()
 
@@ -35,7 +30,7 @@ def test_gather_normalises_the_chosen_rows(channels, height, width, count, last)
 def test_rows_and_labels_out_of_range_are_refused(index):
     images, one = torch.zeros(2, 1, 3, 3, dtype=torch.uint8), torch.ones(1)
     with pytest.raises(IndexError):
-        gather(images, torch.tensor([0, index]), one, one, channels_last=False)
+        Source(images, torch.arange(2), one, one).gather(torch.tensor([0, index]), False)
     with pytest.raises(IndexError):
         cross_entropy(torch.zeros(1, 2), torch.tensor([index]))
 
@@ -61,14 +56,14 @@ def test_cross_entropy_matches_pytorch(count, classes, spread, poisoned):
 @given(size=sizes, momentum=st.sampled_from([0, 0.9]), weight_decay=st.sampled_from([0, 0.1]))
 def test_descend_is_sgd(size, momentum, weight_decay):
     torch.manual_seed(size)
-    weights = torch.randn(3, size)
+    weights = torch.randn(3, size + 2)[:, :size]
     expected = weights.clone()
     options = {"lr": 0.1, "momentum": momentum, "weight_decay": weight_decay}
     optimizer = torch.optim.SGD([expected], **options)
-    stack = Stack(weights, velocity=torch.zeros(3, size) if momentum else None, **options)
+    velocity = torch.zeros(3, size) if momentum else None
     for _ in range(3):
         expected.grad = torch.randn(3, size)
-        descend(stack, expected.grad)
+        descend(weights, expected.grad, velocity, **options)
         optimizer.step()
     torch.testing.assert_close(weights, expected)
 
@@ -76,6 +71,6 @@ def test_descend_is_sgd(size, momentum, weight_decay):
 @pytest.mark.parametrize(
     "gradient", [torch.zeros(2, 4), torch.zeros(2, 3).double(), torch.zeros(3, 2).t()]
 )
-def test_a_stack_refuses_arrays_unlike_its_weights(gradient):
+def test_descend_refuses_arrays_unlike_the_weights(gradient):
     with pytest.raises(ValueError, match="expected"):
-        Stack(torch.zeros(2, 3), gradient)
+        descend(torch.zeros(2, 3), gradient, None, lr=1)

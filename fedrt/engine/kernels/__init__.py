@@ -1,18 +1,21 @@
-"""C kernels for stacks of small clients on a CPU, compiled on first use for the shapes at hand."""
+"""C kernels for small models on a CPU, compiled on first use for the processor at hand."""
 
+from fedrt.engine.kernels.chain import DEEPEST, Chain, follows
 from fedrt.engine.kernels.compiler import obstacle
-from fedrt.engine.kernels.layers import Convolution, Layer, Linear, run_layers
-from fedrt.engine.kernels.stack import Stack
-from fedrt.engine.kernels.step import cross_entropy, descend, gather
+from fedrt.engine.kernels.layers import Convolution, Layer, Linear
+from fedrt.engine.kernels.step import Source, cross_entropy, descend
+from fedrt.engine.kernels.structs import stack_of
 
 __all__ = [
+    "DEEPEST",
+    "Chain",
     "Convolution",
     "Layer",
     "Linear",
-    "Stack",
+    "Source",
     "cross_entropy",
     "descend",
-    "gather",
+    "follows",
     "obstacle",
-    "run_layers",
+    "stack_of",
 ]

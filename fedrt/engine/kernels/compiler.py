@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import TypeAlias
 
 from torch import Tensor
 
@@ -17,11 +18,13 @@ from fedrt.base.cache import cache_folder
 SOURCES = Path(__file__).parent
 # No -ffast-math: sums keep their written order, so results repeat and NaN stays NaN.
 FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fno-strict-aliasing", "-fPIC")
-# By the values of `Status` in vector.h.
+# By the values of `Status` in chain.c.
 FAILURES = {
     1: (MemoryError, "A kernel ran out of memory."),
     2: (IndexError, "A row number or a class label is out of range."),
 }
+
+Argument: TypeAlias = Tensor | ctypes.Structure | int | None
 
 
 class CompileError(RuntimeError):
@@ -34,18 +37,29 @@ class Library:
     def __init__(self, name: str, **constants: int) -> None:
         self._functions = _load(_compiler(), name, tuple(constants.items()))
 
-    def call(self, function: str, *arguments: Tensor | int | None) -> None:
+    def call(self, function: str, *arguments: Argument) -> None:
         """Every parameter of a kernel is a pointer or a long, so each travels as one word."""
-        words = [ctypes.c_void_p(a.data_ptr() if isinstance(a, Tensor) else a) for a in arguments]
-        if status := getattr(self._functions, function)(*words):
+        if status := getattr(self._functions, function)(*map(_word, arguments)):
             kind, message = FAILURES[status]
             raise kind(message)
+
+    def address(self, function: str) -> int:
+        return ctypes.c_size_t.from_buffer(getattr(self._functions, function)).value
+
+    def constant(self, name: str) -> int:
+        return ctypes.c_long.in_dll(self._functions, name).value
+
+
+def _word(argument: Argument) -> ctypes.c_void_p:
+    if isinstance(argument, ctypes.Structure):
+        return ctypes.c_void_p(ctypes.addressof(argument))
+    return ctypes.c_void_p(argument.data_ptr() if isinstance(argument, Tensor) else argument)
 
 
 def obstacle() -> str | None:
     """Why kernels cannot run on this host, or None if they can."""
     try:
-        Library("step")
+        Library("chain")
     except CompileError as error:
         return str(error)
     return None

@@ -4,8 +4,7 @@
  * their filters last, or first if PLANAR. The forward pass notes which pixel won each window, and
  * the backward pass visits only those winners whose gradient is not zero.
  */
-#define NARROW (FILTERS <= 8)
-#include "stack.h"
+#include "layer.h"
 
 enum {
   PADDED_HEIGHT = HEIGHT + 2 * PAD_Y,
@@ -25,6 +24,8 @@ enum {
 
   /* Forward, lanes are filters, and a tile is a stretch of one row of the convolution. */
   GROUPS = CEIL(FILTERS, LANES),
+  /* If the filters fill at most half the lanes, the other half does the next row meanwhile. */
+  PAIRED = POOL == 2 && 2 * FILTERS <= LANES,
   ACROSS = WINDOWS_ACROSS * POOL,
   STRETCH = EVEN_PART(ACROSS, MAX(REGISTERS - COLUMNS - 1, 4)),
 
@@ -46,14 +47,14 @@ static void pad(const float *image, float *padded) {
 }
 
 typedef struct {
-  Floats bias, taps[ROWS][CHANNELS][COLUMNS];
+  Floats bias, taps[ROWS + PAIRED][CHANNELS][COLUMNS];
 } Group;
 
 /* Each input is loaded once, and serves every column of the filters. */
 INLINE void convolve(const float *corner, const Group *group, long count, Floats *to) {
   Floats sums[STRETCH];
   UNROLLED(x, STRETCH) sums[x] = group->bias;
-  ROLLED(row, ROWS) ROLLED(channel, CHANNELS) {
+  ROLLED(row, ROWS + PAIRED) ROLLED(channel, CHANNELS) {
     const float *inputs = corner + row * LINE + channel;
     UNROLLED(x, STRETCH + COLUMNS - 1) UNROLLED(column, COLUMNS)
       if (x >= column && x - column < count)
@@ -76,8 +77,9 @@ INLINE void pool(const Floats rows[POOL][ACROSS], int y, long count, float *outp
     Floats best = rows[0][x * POOL];
     Ints winner = {0};
     UNROLLED(down, POOL) UNROLLED(across, POOL) if (down || across) {
-      /* As in PyTorch, the first of equals wins, and so does the last NaN. */
-      Floats rival = rows[down][x * POOL + across];
+      /* As in PyTorch, the first of equals wins, and NaN beats a number. */
+      const float *lanes = (const float *)&rows[PAIRED ? 0 : down][x * POOL + across];
+      Floats rival = load(lanes + PAIRED * down * LANES / 2, LANES);
       Ints wins = (rival > best) | (rival != rival);
       best = choose(wins, rival, best);
       winner = (wins & (int)(down * PADDED_WIDTH + across)) | (~wins & winner);
@@ -89,44 +91,46 @@ INLINE void pool(const Floats rows[POOL][ACROSS], int y, long count, float *outp
       winner |= dead & NO_WINNER;
     }
     long window = y * WINDOWS_ACROSS + x;
-    if (PLANAR) FOR(lane, count) outputs[lane * WINDOWS + window] = best[lane];
-    else store(outputs + window * FILTERS, best, count);
+    store(outputs + window * FILTERS, best, count);
     if (winners) store((float *)winners + window * FILTERS, (Floats)winner, count);
   }
 }
 
-/* `bias_at` is negative without a bias, and `winners` is NULL when no backward pass follows. */
-int forward(const Stack *stack, long weight_at, long bias_at, long batch, const float *images,
-            float *outputs, int32_t *winners) {
-  struct {
-    Group groups[GROUPS];
-    Floats rows[POOL][ACROSS];
-    float padded[PADDED_PIXELS * CHANNELS];
-  } *work = scratch(sizeof *work);
-  if (!work) return NO_MEMORY;
+typedef struct {
+  Group groups[GROUPS];
+  Floats rows[POOL][ACROSS];
+  float padded[PADDED_PIXELS * CHANNELS], filters_last[PLANAR ? WINDOWS : 1][FILTERS];
+} Forward;
 
-  FOR(client, stack->clients) {
-    const float *own = stack->weights + client * stack->stride, *weight = own + weight_at;
-    FOR(filter, FILTERS) {
-      Group *group = &work->groups[filter / LANES];
-      if (bias_at >= 0) group->bias[filter % LANES] = own[bias_at + filter];
-      EACH_TAP group->taps[row][channel][column][filter % LANES] = *weight++;
-    }
-    for (long n = client * batch; n < (client + 1) * batch; n++) {
-      const float *image = images + n * INPUTS;
-      if (PAD_Y || PAD_X) pad(image, work->padded), image = work->padded;
-      FOR(y, WINDOWS_DOWN) FOR(g, GROUPS) {
-        FOR(down, POOL)
-          convolve_row(image + (y * POOL + down) * LINE, &work->groups[g], work->rows[down]);
-        float *to = outputs + n * OUTPUTS + g * LANES * FILTER_STEP;
-        int32_t *won = winners ? winners + n * OUTPUTS + g * LANES : NULL;
-        if (g < FILTERS / LANES) pool(work->rows, y, LANES, to, won);
-        else pool(work->rows, y, FILTERS % LANES, to, won);
-      }
-    }
+static void arrange(const Layer *layer, const float *weights, Group *groups) {
+  FOR(filter, FILTERS) FOR(down, 1 + PAIRED) {
+    Group *group = &groups[filter / LANES];
+    const float *weight = weights + layer->weight_at + filter * TAPS;
+    long lane = filter % LANES + down * LANES / 2;
+    if (layer->bias_at >= 0) group->bias[lane] = weights[layer->bias_at + filter];
+    EACH_TAP group->taps[row + down][channel][column][lane] = *weight++;
   }
-  free(work);
-  return DONE;
+}
+
+INLINE void forward_image(Forward *work, const float *image, float *outputs, int32_t *winners) {
+  if (PAD_Y || PAD_X) pad(image, work->padded), image = work->padded;
+  FOR(g, GROUPS) FOR(y, WINDOWS_DOWN) {
+    FOR(down, POOL - PAIRED)
+      convolve_row(image + (y * POOL + down) * LINE, &work->groups[g], work->rows[down]);
+    float *to = (PLANAR ? *work->filters_last : outputs) + g * LANES;
+    long count = GROUPS == 1 ? FILTERS : FILTERS - g * LANES;
+    if (winners) pool(work->rows, y, count, to, winners + g * LANES);
+    else pool(work->rows, y, count, to, NULL);
+  }
+  if (PLANAR) FOR(filter, FILTERS) FOR(window, WINDOWS) *outputs++ = work->filters_last[window][filter];
+}
+
+void convolution_forward(const Layer *layer, const Stack *client, const Pass *pass) {
+  Forward *work = pass->work;
+  arrange(layer, client->weights, work->groups);
+  FOR(n, pass->batch)
+    forward_image(work, pass->inputs + n * INPUTS, pass->outputs + n * OUTPUTS,
+                  pass->winners ? pass->winners + n * OUTPUTS : NULL);
 }
 
 typedef struct {
@@ -178,49 +182,50 @@ INLINE void add_to_image(const Visit *visits, long count,
   }
 }
 
-/* `image_gradients` is NULL when the images need none. */
-int backward(const Stack *stack, long weight_at, long bias_at, long batch, const float *images,
-             const int32_t *winners, const float *gradients, float *image_gradients) {
-  struct {
-    Floats filters[FILTERS][ROWS][COLUMNS * DEPTH], image_gradient[PADDED_PIXELS][DEPTH];
-    float filter_gradients[FILTERS][ROWS][WHOLE_RUN];
-    float padded[PADDED_PIXELS * CHANNELS + PART];
-    float bias_gradient[FILTERS], reordered[TAPS];
-    Visit visits[WINDOWS];
-  } *work = scratch(sizeof *work);
-  if (!work) return NO_MEMORY;
+typedef struct {
+  Floats filters[FILTERS][ROWS][COLUMNS * DEPTH], image_gradient[PADDED_PIXELS][DEPTH];
+  float filter_gradients[FILTERS][ROWS][WHOLE_RUN];
+  float padded[PADDED_PIXELS * CHANNELS + PART];
+  float bias_gradient[FILTERS], reordered[TAPS];
+  Visit visits[WINDOWS];
+} Backward;
 
-  FOR(client, stack->clients) {
-    long own = client * stack->stride;
-    const float *weight = stack->weights + own + weight_at;
-    if (image_gradients) FOR(filter, FILTERS) EACH_TAP
-      ((float *)work->filters[filter][row])[column * DEPTH * LANES + channel] = *weight++;
-    memset(work->filter_gradients, 0, sizeof work->filter_gradients);
-    memset(work->bias_gradient, 0, sizeof work->bias_gradient);
+typedef struct {
+  Forward forward;
+  _Alignas(64) Backward backward;
+} Work;
 
-    for (long n = client * batch; n < (client + 1) * batch; n++) {
-      pad(images + n * INPUTS, work->padded);
-      if (image_gradients) memset(work->image_gradient, 0, sizeof work->image_gradient);
-      FOR(filter, FILTERS) {
-        long count = list_visits(winners + n * OUTPUTS + filter,
-                                 gradients + n * OUTPUTS + filter * FILTER_STEP, work->visits);
-        work->bias_gradient[filter] +=
-            add_to_filter(work->visits, count, work->padded, work->filter_gradients[filter]);
-        if (image_gradients)
-          add_to_image(work->visits, count, work->filters[filter], work->image_gradient);
-      }
-      if (image_gradients) FOR(y, HEIGHT) FOR(x, WIDTH)
-        memcpy(image_gradients + n * INPUTS + (y * WIDTH + x) * CHANNELS,
-               work->image_gradient[(y + PAD_Y) * PADDED_WIDTH + x + PAD_X], sizeof(float[CHANNELS]));
-    }
+const long convolution_work = sizeof(Work);
 
+void convolution_backward(const Layer *layer, const Stack *client, const Pass *pass) {
+  Backward *work = &((Work *)pass->work)->backward;
+  float *image_gradients = pass->input_gradients;
+  const float *weight = client->weights + layer->weight_at;
+  if (image_gradients) FOR(filter, FILTERS) EACH_TAP
+    ((float *)work->filters[filter][row])[column * DEPTH * LANES + channel] = *weight++;
+  memset(work->filter_gradients, 0, sizeof work->filter_gradients);
+  memset(work->bias_gradient, 0, sizeof work->bias_gradient);
+
+  FOR(n, pass->batch) {
+    pad(pass->inputs + n * INPUTS, work->padded);
+    if (image_gradients) memset(work->image_gradient, 0, sizeof work->image_gradient);
     FOR(filter, FILTERS) {
-      float *to = work->reordered;
-      EACH_TAP *to++ = work->filter_gradients[filter][row][column * CHANNELS + channel];
-      deliver_all(*stack, own + weight_at + filter * TAPS, work->reordered, TAPS);
+      long count = list_visits(pass->winners + n * OUTPUTS + filter,
+                               pass->gradients + n * OUTPUTS + filter * FILTER_STEP, work->visits);
+      work->bias_gradient[filter] +=
+          add_to_filter(work->visits, count, work->padded, work->filter_gradients[filter]);
+      if (image_gradients)
+        add_to_image(work->visits, count, work->filters[filter], work->image_gradient);
     }
-    if (bias_at >= 0) deliver_all(*stack, own + bias_at, work->bias_gradient, FILTERS);
+    if (image_gradients) FOR(y, HEIGHT) FOR(x, WIDTH)
+      memcpy(image_gradients + n * INPUTS + (y * WIDTH + x) * CHANNELS,
+             work->image_gradient[(y + PAD_Y) * PADDED_WIDTH + x + PAD_X], sizeof(float[CHANNELS]));
   }
-  free(work);
-  return DONE;
+
+  FOR(filter, FILTERS) {
+    float *to = work->reordered;
+    EACH_TAP *to++ = work->filter_gradients[filter][row][column * CHANNELS + channel];
+    deliver_all(*client, layer->weight_at + filter * TAPS, work->reordered, TAPS);
+  }
+  if (layer->bias_at >= 0) deliver_all(*client, layer->bias_at, work->bias_gradient, FILTERS);
 }

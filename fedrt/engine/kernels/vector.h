@@ -4,7 +4,7 @@
 #include <string.h>
 
 #ifndef LANES
-#if defined(__AVX512F__) && !NARROW
+#if defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX__)
 #define LANES 8
@@ -39,35 +39,59 @@
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-enum Status { DONE, NO_MEMORY, OUT_OF_RANGE };
+/* `load` gives the first `count` lanes and zeros after them, and `store` writes only those. Nothing
+ * beyond them is touched. Builtins, because <immintrin.h> takes longer to read than a kernel. */
+#if LANES == 16
+#define FIRST(count) ((count) > 0 ? (1u << (count)) - 1 : 0)
+#define LOAD_SOME(from, count) __builtin_ia32_loadups512_mask(from, (Floats){0}, FIRST(count))
+#define STORE_SOME(to, lanes, count) __builtin_ia32_storeups512_mask(to, lanes, FIRST(count))
+#elif LANES == 8
+#define FIRST(count) ((Ints){0, 1, 2, 3, 4, 5, 6, 7} < (int)(count))
+#define LOAD_SOME(from, count) __builtin_ia32_maskloadps256((const void *)(from), FIRST(count))
+#define STORE_SOME(to, lanes, count) __builtin_ia32_maskstoreps256((void *)(to), FIRST(count), lanes)
+#else
+#define LOAD_SOME(from, count) \
+  ((Floats){count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0})
+#define STORE_SOME(to, lanes, count) UNROLLED(i, 3) if (i < count) to[i] = lanes[i]
+#endif
 
-/* The first `count` lanes, and zeros after them. Nothing beyond them is read. */
 INLINE Floats load(const float *from, long count) {
   if (count >= LANES) return *(const Floats *)from;
-  Floats lanes = {0};
-  UNROLLED(i, LANES) if (i < count) lanes[i] = from[i];
-  return lanes;
+  return LOAD_SOME(from, count);
 }
 
 INLINE void store(float *to, Floats lanes, long count) {
   if (count >= LANES) *(Floats *)to = lanes;
-  else UNROLLED(i, LANES) if (i < count) to[i] = lanes[i];
+  else STORE_SOME(to, lanes, count);
 }
 
 INLINE Floats choose(Ints mask, Floats yes, Floats no) {
   return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
 
-INLINE float sum_lanes(Floats lanes) {
-  typedef float Four __attribute__((vector_size(16)));
-  union { Floats whole; Four parts[LANES / 4]; } split = {lanes};
-  Four sum = split.parts[0];
-  UNROLLED(i, LANES / 4 - 1) sum += split.parts[i + 1];
-  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+#if LANES == 16
+#define EVENS 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#elif LANES == 8
+#define EVENS 0, 2, 4, 6, 8, 10, 12, 14
+#else
+#define EVENS 0, 2, 4, 6
+#endif
+
+/* The sums of neighbouring lanes: those of `a`, and then those of `b`. */
+INLINE Floats add_neighbours(Floats a, Floats b) {
+#ifdef __clang__
+  Floats after[2] = {a, b}, evens = __builtin_shufflevector(a, b, EVENS);
+  UNROLLED(i, LANES) a[i] = after[2 * i / LANES][2 * i % LANES + 1];
+  return evens + a;
+#else
+  return __builtin_shuffle(a, b, (Ints){EVENS}) + __builtin_shuffle(a, b, (Ints){EVENS} + 1);
+#endif
 }
 
-/* Zeroed and aligned to cache lines; NULL when there is no memory. */
-static inline void *scratch(size_t bytes) {
-  void *memory = aligned_alloc(64, ROUND_UP(bytes, 64));
-  return memory ? memset(memory, 0, bytes) : NULL;
+/* Lane i of the result is the sum of the lanes of vectors[i]. `count` is 2 or 4. */
+INLINE Floats sum_each(const Floats *vectors, long count) {
+  Floats sums = add_neighbours(vectors[0], vectors[1]);
+  sums = add_neighbours(sums, count == 4 ? add_neighbours(vectors[2], vectors[3]) : sums);
+  UNROLLED(i, LANES / 8) sums = add_neighbours(sums, sums);
+  return sums;
 }
