@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from fedrt.plugin.rules import Rule as Rule
     from fedrt.plugin.rules import Shift as Shift
     from fedrt.plugin.weights import Weights as Weights
+    from fedrt.studies.advice import advise as advise
+    from fedrt.studies.reporting import Report as Report
+    from fedrt.studies.reporting import report as report
+    from fedrt.studies.running import sweep as sweep
 
 __version__ = "0.1.0"
 
@@ -43,6 +47,9 @@ _EXPORTS = {
     "plugin.messages": ["Each", "Mean", "Mixture", "Reply", "Sum", "Upload"],
     "plugin.rules": ["Batch", "Output", "Pull", "Rule", "Shift"],
     "plugin.weights": ["Weights"],
+    "studies.advice": ["advise"],
+    "studies.reporting": ["Report", "report"],
+    "studies.running": ["sweep"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -10,10 +10,22 @@ from typing import NoReturn
 import fedrt
 from fedrt.base.errors import InputError, RunError, unknown
 
-# From a command to its arguments and what it does. Each is a function in `commands`.
+# From a command to its arguments and what it does. Each is a function in a `commands` module.
 COMMANDS = {
     "run": ("[PRESET | FILE.toml] [key=value ...]", "Train, and write a run folder."),
     "resume": ("RUN_DIR [workers=N] [rounds=N] [force=true]", "Go on from the last checkpoint."),
+    "sweep": (
+        "[NAME | PRESET | FILE.toml] [key=a,b,c ...] [seed=0..2] [select=KEY] [dry_run=true]",
+        "Run a grid, or go on with one. Without arguments, list the named sweeps.",
+    ),
+    "report": (
+        "RUN_DIR... [out=FILE.html|.md|.csv|.tex|.pdf] [format=NAME] [target=N] [metric=NAME]",
+        "Compare runs: accuracy, rank, fairness, traffic and time.",
+    ),
+    "advise": (
+        "[PRESET | FILE.toml] [key=value ...] [measure=true]",
+        "Say whether a setting rewards global or personalized methods.",
+    ),
     "export": ("RUN_DIR client=N out=FILE.safetensors", "Save a client's personal model."),
     "partition": (
         "[PRESET | FILE.toml] [key=value ...] [plot=FILE.png] [save=FILE.npz]",
@@ -24,9 +36,12 @@ COMMANDS = {
         "Show what there is to choose from.",
     ),
 }
+STUDIES = ("sweep", "report", "advise")
 EXAMPLES = """examples:
   fedrt run
   fedrt run algorithm=fedprox algorithm.mu=0.01 partition=dirichlet partition.alpha=0.1
+  fedrt sweep algorithm=fedavg+ft,ditto,local partition=dirichlet seed=0..2 out=runs/first
+  fedrt report runs/first out=report.html
   torchrun --nproc-per-node 3 -m fedrt run gfl1 data.path=cifar10.npz
 
 exit status: 0 for a finished run, 2 for refused input, another value for a failure"""
@@ -46,7 +61,8 @@ def main() -> None:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        getattr(importlib.import_module("fedrt.launcher.commands"), f"{command}_command")(words)
+        package = "studies" if command in STUDIES else "launcher"
+        getattr(importlib.import_module(f"fedrt.{package}.commands"), f"{command}_command")(words)
     except InputError as error:
         _fail(str(error), 2)
     except RunError as error:

@@ -1,0 +1,1 @@
+"""Many runs at once: sweeps make them, reports compare them, and advice says which to try."""

@@ -1,0 +1,150 @@
+"""Says which approach a setting rewards: from the paper's tables, or by trying them."""
+
+import math
+import statistics
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fedrt.base.errors import InputError
+from fedrt.data.catalog import SETS
+from fedrt.launcher.settings import Layer, read_source
+from fedrt.studies.comparison import Row
+from fedrt.studies.figures import MEASURES, VALIDATION
+from fedrt.studies.recipe import Advice, Approach, Situation, level_of, look_up
+from fedrt.studies.tables import number
+
+SEEDS = 3
+VALIDATION_SHARE = 0.2
+
+
+def advise(
+    source: str | Path | None = None, /, *, measure: bool = False, **settings: Any
+) -> Advice:
+    """Takes what `fedrt.run` takes. `measure` trains FedAvg, FedAvg+FT and Local to find out."""
+    from fedrt.launcher.api import as_layer
+
+    return (from_runs if measure else from_tables)(source, as_layer(settings))
+
+
+class _Plain(BaseModel, extra="forbid", allow_inf_nan=False):
+    """The keys that the tables go by, with a run's defaults."""
+
+    data: str = "digits"
+    partition: str = "iid"
+    alpha: float = Field(0.5, alias="partition.alpha", gt=0)
+    held: int = Field(2, alias="partition.classes", ge=1)
+    epochs: int = Field(2, alias="local.epochs", ge=0)
+    clients: int = Field(10, ge=1)
+    cohort: int | None = Field(None, ge=1)
+    sample_rate: float = Field(1.0, gt=0, le=1)
+
+
+def from_tables(source: str | Path | None, layer: Layer) -> Advice:
+    preset = read_source(source) if source else {}
+    return look_up(plain_situation(source, preset, layer) or full_situation([preset, layer]))
+
+
+def plain_situation(source: str | Path | None, preset: Layer, layer: Layer) -> Situation | None:
+    """The quick way, without torch, for a built-in dataset and settings that are plainly right."""
+    if source and Path(source).is_file():
+        return None
+    keys = {field.alias or name for name, field in _Plain.model_fields.items()}
+    settings = {k: v for key, v in preset.items() if (k := key.removesuffix(".name")) in keys}
+    if rivals := layer.keys() & {"cohort", "sample_rate"}:
+        settings = {k: v for k, v in settings.items() if k not in ("cohort", "sample_rate")}
+    try:
+        plain = _Plain.model_validate(settings | layer)
+    except ValidationError:
+        return None
+    classes = SETS[plain.data].classes if plain.data in SETS else None
+    options = {"iid": "", "dirichlet": "partition.alpha", "label_skew": "partition.classes"}
+    if not (
+        classes
+        and len(rivals) < 2
+        and plain.partition in options
+        and ("partition" in settings | layer or plain.data == "digits")
+        and {key for key in layer if key.startswith("partition.")} <= {options[plain.partition]}
+        and plain.held < classes
+        and (plain.cohort or 0) <= plain.clients
+    ):
+        return None
+    level = level_of(plain.partition, plain.alpha, plain.held, classes)
+    cohort = plain.cohort or max(math.floor(plain.sample_rate * plain.clients + 1e-9), 1)
+    rate = cohort / plain.clients
+    return Situation(plain.data, plain.partition, level, plain.epochs, plain.clients, rate)
+
+
+def full_situation(layers: list[Layer]) -> Situation:
+    """The data is read only where the answer depends on it, to spare a download."""
+    from fedrt.launcher.configure import configure
+    from fedrt.launcher.prepare import load_job
+
+    try:
+        config = configure(layers, partition="natural")
+    except InputError:
+        config = configure(layers)
+    name = config.data.model_dump()["name"]
+    classes, clients = SETS[name].classes if name in SETS else None, config.clients or 10
+    named = any(key.lower() in ("partition", "partition.name") for own in layers for key in own)
+    if not named or name not in SETS:
+        job = load_job(layers)
+        config, classes, clients = job.config, job.dataset.classes, job.partition.clients
+    options = config.partition.model_dump()
+    if (config.cohort or 0) > clients:
+        raise InputError(f"cohort={config.cohort} is more than the {clients:,} clients. Lower it.")
+    if classes and options.get("classes", 0) >= classes:
+        raise InputError(f"partition.classes must be below the data's {classes} classes. Lower it.")
+    level = level_of(options["name"], options.get("alpha"), options.get("classes"), classes or 0)
+    cohort = config.cohort or max(math.floor((config.sample_rate or 1) * clients + 1e-9), 1)
+    data = "your own data" if name not in SETS else name
+    return Situation(data, options["name"], level, config.local.epochs, clients, cohort / clients)
+
+
+def from_runs(source: str | Path | None, layer: Layer) -> Advice:
+    from fedrt.launcher.configure import configure
+    from fedrt.studies.running import Sweep
+
+    layer = dict(layer)
+    out, quiet = layer.pop("out", Path("runs", "advise")), layer.get("quiet", False)
+    if any(key.lower().startswith("algorithm") for key in layer):
+        raise InputError("advise runs FedAvg, FedAvg+FT and Local. Leave out algorithm.")
+    config = configure([read_source(source) if source else {}, layer])
+    axes = {key: [value] for key, value in layer.items() if key != "quiet"} | {
+        "algorithm": ["fedavg+ft", "local"],
+        "seed": list(range(config.seed, config.seed + SEEDS)),
+        "partition.validation": [config.partition.validation or VALIDATION_SHARE],
+    }
+    sweep = Sweep.of(None, ({"preset": [str(source)]} if source else {}) | axes, out)
+    failures = sweep.run(quiet=bool(quiet) and config.quiet)
+    if failures:
+        raise InputError(f"There is no answer, since a run failed: {next(iter(failures.values()))}")
+    (setting,) = sweep.report().comparison.settings
+    return verdict({row.label: row for row in setting.rows}, sweep.out)
+
+
+def verdict(rows: dict[str, Row], folder: Path) -> Advice:
+    """It goes by validation data, so the test data stays fit for judging what is then chosen."""
+    figure = next((f for f in VALIDATION if all(row.spread(f) for row in rows.values())), None)
+    if figure is None:
+        raise InputError("The clients have no validation data. Raise partition.validation.")
+    measure, scores, lines = MEASURES[figure], {}, []
+    for label in ("FedAvg", "FedAvg+FT", "Local"):
+        scores[label] = [measure.better * (own[figure] or 0) for own in rows[label].figures]
+        spread = rows[label].spread(figure)
+        assert spread
+        lines.append(f"  {label:<10} {' ± '.join(number(measure, *spread[:2]))}")
+    personal = max(("FedAvg+FT", "Local"), key=lambda label: statistics.fmean(scores[label]))
+    gaps = [own - shared for own, shared in zip(scores[personal], scores["FedAvg"], strict=True)]
+    approach: Approach | None = None
+    finding = f"Neither FedAvg nor {personal} is ahead under every seed."
+    if min(gaps) > 0 or max(gaps) < 0:
+        approach = "personalized" if gaps[0] > 0 else "global"
+        ahead, behind = (personal, "FedAvg") if gaps[0] > 0 else ("FedAvg", personal)
+        margin = number(measure, abs(statistics.fmean(gaps)))[0]
+        finding = f"{ahead} is ahead of {behind} under every seed, by {margin} on average."
+    if approach == "personalized" and personal == "Local":
+        finding += " Training alone does best, so federating may not pay here."
+    heading = f"{measure.title}, as the mean over clients, with its spread over {len(gaps)} seeds:"
+    return Advice(approach, (heading, *lines, finding, f"The runs are under {folder}."))

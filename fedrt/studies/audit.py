@@ -1,0 +1,155 @@
+"""What a reader must know before trusting a comparison: warnings, and the reporting checklist."""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from fedrt.studies.comparison import Comparison, Setting
+from fedrt.studies.figures import MEASURES, Entry
+from fedrt.studies.keys import INCIDENTAL, METHODS_OWN, assignment, counted, show, under
+from fedrt.studies.recipe import THRESHOLDS, Situation, level_of, look_up
+from fedrt.studies.tables import Cell, Table
+
+ENOUGH_SEEDS = 3
+MAX_NAMED = 6
+
+
+def warnings(comparison: Comparison) -> list[str]:
+    """A warning that several settings share is given once."""
+    places: dict[str, list[str]] = {}
+    for setting in comparison.settings:
+        for text in _warnings(setting, comparison.selected):
+            places.setdefault(text, []).append(setting.label)
+    texts = [
+        text if len(labels) == len(comparison.settings) else f"{text} (In {some(labels, '; ')}.)"
+        for text, labels in places.items()
+    ]
+    if repeats := [str(run.folder) for run in comparison.repeats]:
+        texts.append(f"Left out as repeats of another run's settings and seed: {some(repeats)}.")
+    return texts
+
+
+def some(names: Iterable[str], separator: str = ", ") -> str:
+    names = list(names)
+    more = f" and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else ""
+    return separator.join(names[:MAX_NAMED]) + more
+
+
+def _warnings(setting: Setting, selected: list[str]) -> Iterator[str]:
+    if few := sorted(row.label for row in setting.rows if len(row.entries) < ENOUGH_SEEDS):
+        yield f"Under three seeds, so a difference may be chance: {some(few)}."
+    if len({tuple(row.seeds) for row in setting.rows}) > 1:
+        yield "The methods ran under different seeds, and so on different partitions and cohorts."
+    keys = dict.fromkeys(key for entry in setting.entries for key in entry.config)
+    for key in keys:
+        if under(key, (*INCIDENTAL, *METHODS_OWN, *selected, "seed")):
+            continue
+        usual = setting.usual(key)
+        odd = [
+            f"{show(value)} for {row.label}"
+            for row in sorted(setting.rows, key=lambda row: row.label)
+            if (value := row.entries[0].config.get(key)) != usual
+            and f"{key.removesuffix('.name')}=" not in row.label
+        ]
+        if odd:
+            yield f"Not comparable in {key}: it is {show(usual)}, but {some(odd)}."
+
+    def differ(trait: Callable[[Entry], object]) -> bool:
+        return len({str(trait(entry)) for entry in setting.entries}) > 1
+
+    if differ(lambda entry: entry.summary.identity.get("the data")):
+        yield "Not comparable: the runs read different data."
+    if differ(lambda entry: entry.summary.versions):
+        yield "The runs used different versions of fedrt, PyTorch, NumPy or Python."
+    if differ(lambda e: (e.summary.hardware, e.config.get("workers"), e.config.get("device"))):
+        yield "Seconds are not comparable: the runs had different hardware or numbers of workers."
+    for row in setting.rows:
+        if len({str(sorted(entry.summary.identity.items())) for entry in row.entries}) > 1:
+            yield f"The code or data of {row.label} changed between its seeds."
+    if any("local.lr=" in row.label for row in setting.rows):
+        yield "Do not pick a learning rate by these test scores. Add select=local.lr."
+    for search in setting.searches:
+        first, last = search.candidates[0], search.candidates[-1]
+        if len(search.candidates) > 2 and search.chosen in (first, last):
+            yield f"{search.method} chose {search.chosen.label}, at an end of the finished values."
+
+
+def checklist(setting: Setting, comparison: Comparison) -> Table:
+    """FedZoo-Bench's, filled in. Where methods differ, it states what most have."""
+    usual, entries = setting.usual, setting.entries
+    clients, cohort, partition = usual("clients"), usual("cohort"), str(usual("partition.name"))
+    transform = next((entry.run.transform for entry in entries if entry.run.transform), {})
+    counts = next((c.class_counts for c in entries[0].run.clients if c.class_counts), [])
+    classes = len(counts) or len(transform.get("classes") or ())
+    level = level_of(partition, usual("partition.alpha"), usual("partition.classes"), classes)
+    rate, epochs = cohort / max(clients, 1), usual("local.epochs")
+    advice = look_up(Situation(str(usual("data.name")), partition, level, epochs, clients, rate))
+    tested = comparison.metric.partition("_")[0]
+    fit = "unknown" if advice.approach is None else "yes" if advice.approach == tested else "no"
+    seeds = min(len(row.entries) for row in setting.rows)
+    kinds = {str(own.usual("partition.name")) for own in comparison.settings}
+    window = counted(min(usual("eval.window") or cohort, usual("rounds")), "round")
+    metric = {
+        "global_accuracy": f"on the whole test set, as the mean of the last {window}",
+        "global_loss": "on the whole test set, after the last round",
+    }.get(comparison.metric, "on each client's test set after the last round, as a plain mean")
+    steps = [f"{k} {show(transform[k])}" for k in ("divide_by", "mean", "std") if transform.get(k)]
+    steps += [assignment(k, usual(k)) for k in ("data.crop_padding", "data.flip") if usual(k)]
+    parameters = statistics.mode(entry.summary.parameters for entry in entries)
+    path = usual("data.path")
+    outside = " It lies outside the paper's tables." * bool(advice.outside)
+    items = [
+        (f"The setting rewards {tested} methods", fit, advice.headline + outside),
+        ("Local epochs (E)", "yes", epochs),
+        ("Sample rate (C)", "yes", f"{rate:.3g}, or {counted(cohort, 'client')} a round"),
+        ("Clients (N)", "yes", clients),
+        ("Rounds (T)", "yes", usual("rounds")),
+        ("Partition and level", "yes", _partition(setting)),
+        ("Dataset", "yes", f"{usual('data.name')}" + (f", {Path(str(path)).name}" if path else "")),
+        ("Architecture", "yes", f"{usual('model.name')}, {parameters or 0:,} parameters"),
+        ("Metric", "yes", f"{MEASURES[comparison.metric].title} {metric}"),
+        (
+            "Preprocessing",
+            "yes" if transform else "unknown",
+            ", ".join(steps) or ("none" if transform else "not recorded without a global model"),
+        ),
+        ("Learning-rate schedule", "yes", usual("local.schedule")),
+        (
+            "Initialisation",
+            "yes",
+            f"{usual('model.init')}; personal models {usual('personal_init')}",
+        ),
+        ("At least three runs", _yes(seeds >= ENOUGH_SEEDS), f"{counted(seeds, 'seed')} or more"),
+        ("All hyperparameters", "yes", "in the next table, and in each run's config.toml"),
+        ("Both partition types", _yes(kinds >= THRESHOLDS.keys()), ", ".join(sorted(kinds))),
+    ]
+    return Table(
+        "Reporting checklist",
+        "From FedZoo-Bench (Morafah, Wang and Lin).",
+        ["Item", "Met", "Value"],
+        [[Cell(item), Cell(met), Cell(show(value))] for item, met, value in items],
+        labels=3,
+    )
+
+
+def hyperparameters(setting: Setting) -> Table:
+    def words(entry: Entry) -> list[str]:
+        hidden = (*INCIDENTAL, "seed", "algorithm.name", "data.path")
+        return [assignment(*item) for item in entry.config.items() if not under(item[0], hidden)]
+
+    own = {row.label: words(row.entries[0]) for row in setting.rows}
+    shared = [word for word in next(iter(own.values())) if all(word in w for w in own.values())]
+    lines = {"All": shared} | {k: [w for w in v if w not in shared] for k, v in own.items()}
+    rows = [[Cell(label), Cell(", ".join(line))] for label, line in lines.items() if line]
+    return Table("Hyperparameters", "", ["Method", "Settings"], rows, labels=2)
+
+
+def _partition(setting: Setting) -> str:
+    keys = dict.fromkeys(k for e in setting.entries for k in e.config if k.startswith("partition."))
+    values = {key.partition(".")[2]: setting.usual(key) for key in keys}
+    name = show(values.pop("name", None))
+    return ", ".join([name, *(assignment(k, v) for k, v in values.items() if v is not None)])
+
+
+def _yes(met: bool) -> str:
+    return "yes" if met else "no"

@@ -1,0 +1,58 @@
+"""What a run's settings mean for a comparison."""
+
+from typing import Any
+
+# fmt: off
+# They change how a run is carried out, and not what it learns.
+OPERATIONAL = ("workers", "device", "checkpoint", "faults", "metrics", "state", "profile", "quiet")
+# They change its speed, what it records on the way, and at most its rounding.
+INCIDENTAL = (
+    *OPERATIONAL, "engine", "transfer", "format_version", "eval.every", "eval.personal_every",
+    "eval.convergence",
+)
+# They state the problem. Where several would tell the same runs apart, the first does.
+CONDITIONS = (
+    "data.name", "data.path", "partition.name", "model.name", "data", "partition", "clients",
+    "local.epochs", "cohort", "rounds", "eval.newcomers", "loss", "model",
+)
+# Fair comparisons let each method have its own.
+METHODS_OWN = ("algorithm", "finetune", "local.lr", "eval.name", "personal_init")
+
+BASELINES = ("local", "centralized")
+_SPELLINGS = (
+    "FedAvg", "FedProx", "FedNova", "SCAFFOLD", "FedDF", "MOON", "FedBN", "LG-FedAvg", "FedPer",
+    "FedRep", "Per-FedAvg", "Ditto", "APFL", "pFedMe", "IFCA", "HypCluster", "CFL", "PACFL",
+    "SubFedAvg", "MTL", "FedEM", "FedFomo", "FML", "FedMe", "Local", "Centralized", "FedAvgM",
+    "FedAdam", "FedYogi", "FedAdagrad", "FedBuff", "FedAsync",
+)
+# fmt: on
+_TITLES = {title.lower().replace("-", ""): title for title in _SPELLINGS}
+
+
+def under(key: str, sections: tuple[str, ...]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def method_title(name: str) -> str:
+    """A built-in method as its paper spells it, and a user's by its class."""
+    return _TITLES.get(name) or name.rpartition(":")[2]
+
+
+def show(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def assignment(key: str, value: Any) -> str:
+    """A setting as it is typed."""
+    return f"{key.removesuffix('.name')}={show(value)}"
+
+
+def printable(text: str) -> str:
+    """Without line breaks, escape codes and marks that turn the direction of writing."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

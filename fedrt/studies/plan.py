@@ -1,0 +1,186 @@
+"""Turns a grid into the distinct runs that it asks for, without touching the data."""
+
+import functools
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fedrt.base.errors import InputError
+from fedrt.base.references import is_reference, spell
+from fedrt.launcher.api import as_layer
+from fedrt.launcher.configure import CHOOSERS, configure
+from fedrt.launcher.settings import Layer, flatten, read_source
+from fedrt.runtime.config import Config
+from fedrt.studies.grid import MAX_RUNS, Grid
+from fedrt.studies.keys import OPERATIONAL, assignment, printable, under
+
+TUNED = "+ft"
+
+
+@dataclass(frozen=True)
+class Point:
+    """One run of a sweep."""
+
+    layers: list[Layer]
+    config: Config
+    settings: Layer
+    """What the configuration has apart from defaults, and so what tells one run from another."""
+    choices: dict[str, str]
+    """Its values of the keys that vary."""
+
+    @property
+    def label(self) -> str:
+        return printable(" ".join(assignment(*choice) for choice in self.choices.items()))
+
+    def digest(self, without: tuple[str, ...] = ()) -> str:
+        kept = {key: value for key, value in self.settings.items() if not under(key, without)}
+        return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def plan(grid: Grid) -> list[Point]:
+    """Seed by seed, so that a sweep that is cut short has compared every method."""
+    axes = grid.axes
+    if (size := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise InputError(f"The grid has {size:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
+    planner = _Planner(grid)
+    order = sorted(axes, key=lambda key: (key != "seed", key == "algorithm"))
+    points: dict[str, Point] = {}
+    for values in itertools.product(*(axes[key] for key in order)):
+        point = planner.point(dict(zip(order, values, strict=True)))
+        points.setdefault(point.digest(), point)
+    # A run with fine-tuning is also scored before it, and so stands for the run without.
+    tuned = {p.digest(("finetune",)) for p in points.values() if p.config.finetune.epochs}
+    return [
+        point
+        for point in points.values()
+        if point.config.finetune.epochs or point.digest(("finetune",)) not in tuned
+    ]
+
+
+class _Planner:
+    def __init__(self, grid: Grid) -> None:
+        self.grid, self.read = grid, functools.cache(read_source)
+        self.filed, self.given = (
+            [_expand(key, value) for key, values in axes.items() for value in values]
+            for axes in (grid.filed, grid.given)
+        )
+        _refuse_lookalikes(grid)
+        self.varying = {"algorithm", "seed"}
+        for key, values in grid.axes.items():
+            if len(values) > 1:
+                self.varying.update(*(_expand(key, value) for value in values))
+
+    def point(self, values: dict[str, Any]) -> Point:
+        filed, given = Layer(), Layer()
+        for key in self.grid.axes:
+            (given if key in self.grid.given else filed).update(_expand(key, values[key]))
+        filed = {key: value for key, value in filed.items() if key not in given}
+        typed = filed | given
+        filed, given = (self._applicable(layer, typed) for layer in (filed, given))
+        if (methods := _names("algorithm", self.filed)) and (
+            _base(typed.get("algorithm")) not in methods
+        ):
+            # Another method's option of the same name means something else.
+            filed = {key: value for key, value in filed.items() if not key.startswith("algorithm.")}
+        typed = filed | given
+        choices = {k: _text(v) for k, v in typed.items() if k in self.varying}
+        try:
+            return self._configured(typed, [filed, given], choices)
+        except InputError as error:
+            lists = [k for k, v in filed.items() if isinstance(v, list) and k in str(error)]
+            hint = " Values to sweep go under [grid]." if lists else ""
+            raise InputError(f"{error}{hint}") from None
+
+    def _configured(self, typed: Layer, own: list[Layer], choices: dict[str, str]) -> Point:
+        layers = [self.read(str(typed["preset"])) if "preset" in typed else {}]
+        for layer in own:
+            layers.append({k: v for k, v in layer.items() if k != "preset"})
+            if "algorithm" in layer:
+                layers[-1]["algorithm"] = _base(layer["algorithm"])
+        config = configure(layers)
+        name = typed.get("algorithm")
+        if isinstance(name, str) and name.lower().endswith(TUNED):
+            # As many epochs as FedAvg trains for. A preset may give Centralized shorter rounds.
+            usual = configure([_for_fedavg(layer) for layer in layers]).local.epochs
+            layers.append({"finetune.epochs": typed.get("finetune.epochs", usual)})
+            config = configure(layers)
+        settings = {
+            key: value
+            for key, value in flatten(config.model_dump(mode="json", exclude_defaults=True)).items()
+            if key in self.varying or not under(key, OPERATIONAL)
+        }
+        method = choices.pop("algorithm", None) or _text(config.algorithm.name)
+        choices = {"algorithm": method} | {k: v for k, v in choices.items() if k != "seed"}
+        return Point(layers, config, settings, choices | {"seed": str(config.seed)})
+
+    def _applicable(self, layer: Layer, typed: Layer) -> Layer:
+        """Drops an option that this point's part lacks and another part of the sweep has."""
+
+        def lapses(key: str) -> bool:
+            part, _, option = key.partition(".")
+            if part == "methods" and "algorithm" in typed:
+                owner = option.partition(".")[0]
+                CHOOSERS["algorithm"](owner)
+                return bool(owner != _base(typed["algorithm"]))
+            if part not in CHOOSERS or not option or part not in typed:
+                return False
+            others = _names(part, self.filed + self.given)
+            return not _has(part, _base(typed[part]), option) and any(
+                _has(part, other, option) for other in others
+            )
+
+        return {key: value for key, value in layer.items() if not lapses(key)}
+
+
+def _expand(key: str, value: Any) -> Layer:
+    """One value of an axis as settings. A case, a table or a method from Python holds several."""
+    layer = value if key == "cases" and isinstance(value, dict) else as_layer({key: value})
+    return {k.removesuffix(".name") if k.count(".") == 1 else k: v for k, v in layer.items()}
+
+
+def _for_fedavg(layer: Layer) -> Layer:
+    return {key: value for key, value in layer.items() if not under(key, ("algorithm",))}
+
+
+def _names(part: str, layers: list[Layer]) -> list[Any]:
+    return [_base(layer[part]) for layer in layers if part in layer]
+
+
+def _base(name: Any) -> Any:
+    """A part's name without `+ft`."""
+    if not isinstance(name, str):
+        return name
+    name = name[: -len(TUNED)] if name.lower().endswith(TUNED) else str(name)
+    return name if is_reference(name) else name.strip().lower()
+
+
+def _has(part: str, name: Any, option: str) -> bool:
+    fields = {field.lower() for field in CHOOSERS[part](name).model_fields}
+    return option.partition(".")[0].lower() in fields
+
+
+def _text(value: Any) -> str:
+    plain = value is None or isinstance(value, str | int | float | list)
+    text = str(value) if plain or hasattr(value, "__fspath__") else spell(value)
+    return text.rpartition(":")[2] if ".py:" in text or text.startswith("<python>:") else text
+
+
+def _refuse_lookalikes(grid: Grid) -> None:
+    """A saved configuration knows an object from Python by its name alone."""
+    for key in (*CHOOSERS, "loss"):
+        objects = {id(own): own for own in _objects(key, grid.axes.get(key, []))}
+        if len({spell(own) for own in objects.values()}) < len(objects):
+            raise InputError(
+                f"Two values of {key} have the same name in Python, so their runs could not be "
+                "told apart. Pass functions or classes with different names."
+            )
+
+
+def _objects(key: str, values: list[Any]) -> Iterator[Any]:
+    for value in values:
+        if not isinstance(own := _expand(key, value).get(key, ""), str):
+            yield own

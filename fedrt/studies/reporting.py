@@ -1,0 +1,265 @@
+"""A report on some runs: as plain records, on the terminal, or saved."""
+
+import io
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from fedrt.base.errors import InputError, unknown
+from fedrt.results.files import atomic
+from fedrt.studies import audit, formats, tables
+from fedrt.studies.comparison import Comparison, Row, compare
+from fedrt.studies.figures import MEASURES, Entry
+from fedrt.studies.formats import MARK, Section
+from fedrt.studies.keys import counted
+from fedrt.studies.manifest import Manifest
+from fedrt.studies.runs import Damaged, Run, find_runs, read_run
+
+if TYPE_CHECKING:
+    from fedrt.studies.plots import Plot
+
+Record = dict[str, Any]
+
+SUFFIXES = {"html": ".html", "markdown": ".md", "csv": ".csv", "latex": ".tex", "pdf": ".pdf"}
+CSV_START = "setting,method,seeds,rank,average_rank,"
+# Past so many settings, the terminal shows only the overview, and only it is plotted.
+MAX_PRINTED, MAX_PLOTTED = 3, 12
+UNLIMITED_WIDTH = 1000
+
+
+def report(
+    *folders: str | Path,
+    metric: str | None = None,
+    target: float | None = None,
+    select: str | Sequence[str] = (),
+) -> "Report":
+    """Compares the runs in and under `folders`, as `fedrt report` does."""
+    if not folders:
+        raise InputError("Name the runs to compare: fedrt report RUN_DIR...")
+    if target is not None and not 0 <= target <= 100:
+        raise InputError(f"target={target:g} is impossible. Give an accuracy in percent.")
+    paths = find_runs(folders)
+    sweeps = [Manifest.read(parent) for parent in dict.fromkeys(path.parent for path in paths)]
+    keys = [select] if isinstance(select, str) else select
+    keys = keys or list(dict.fromkeys(key for sweep in sweeps for key in sweep.select))
+    return Report.of(paths, keys, metric, target)
+
+
+@dataclass(frozen=True)
+class Report:
+    """`rows`, `runs`, `rounds` and `clients` are lists of flat records, which pandas takes."""
+
+    comparison: Comparison = field(repr=False)
+    warnings: list[str]
+
+    @staticmethod
+    def of(
+        paths: Sequence[Path],
+        select: Sequence[str] = (),
+        metric: str | None = None,
+        target: float | None = None,
+    ) -> "Report":
+        runs, omissions = _read(paths)
+        if not runs:
+            raise InputError(" ".join(["There is no finished run to report on.", *omissions]))
+        comparison = compare(runs, select, metric, target)
+        return Report(comparison, omissions + audit.warnings(comparison))
+
+    @property
+    def rows(self) -> list[Record]:
+        """A record for each method in each setting: every figure's mean and spread over seeds."""
+        records, average_ranks = [], self.comparison.average_ranks
+        for setting in self.comparison.settings:
+            for row in setting.rows:
+                record: Record = {
+                    "setting": setting.label,
+                    "method": row.label,
+                    "seeds": len(row.entries),
+                    "rank": row.rank,
+                    "average_rank": average_ranks.get(row.label),
+                    "target": setting.target,
+                }
+                for figure in MEASURES:
+                    spread = row.spread(figure)
+                    record[figure] = spread.mean if spread else None
+                    record[f"{figure}_spread"] = spread.std if spread else None
+                records.append(record)
+        return records
+
+    @property
+    def runs(self) -> list[Record]:
+        """A record for each seed of each row, with its figures and its configuration."""
+        return [
+            names
+            | {"folder": str(entry.run.folder)}
+            | row.figures[row.entries.index(entry)]
+            | entry.config
+            for names, row, entry in self._entries()
+        ]
+
+    @property
+    def rounds(self) -> list[Record]:
+        """A record for each round of each run."""
+        return [
+            names
+            | own.model_dump(exclude={"bytes", "seconds"})
+            | own.bytes.model_dump()
+            | {f"seconds_{phase}": seconds for phase, seconds in own.seconds.items()}
+            for names, _, entry in self._entries()
+            for own in entry.run.rounds
+            if not entry.tuned
+        ]
+
+    @property
+    def clients(self) -> list[Record]:
+        """A record for each client of each seed of each row."""
+        scores = ("accuracy", "loss", "validation_accuracy", "validation_loss")
+        facts = {"client", "name", "train_size", "test_size", "rounds", "newcomer"}
+        return [
+            names
+            | own.model_dump(include=facts)
+            | {
+                score: getattr(own, score + "_before_finetune" * (entry.borrowed > own.newcomer))
+                for score in scores
+            }
+            for names, _, entry in self._entries()
+            for own in entry.run.clients
+        ]
+
+    def show(self, console: Console | None = None) -> None:
+        console = console or Console(highlight=False)
+        if not console.is_terminal:
+            console.width = UNLIMITED_WIDTH
+        sections = self._sections(checklist=False)
+        if len(self.comparison.settings) > MAX_PRINTED:
+            sections = sections[:1]
+        formats.to_terminal(console, sections, self.warnings)
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        self.show(Console(file=text, force_terminal=False, force_jupyter=False))
+        return text.getvalue()
+
+    def render(self, format: str) -> bytes:
+        match format:
+            case "csv":
+                text = formats.to_csv(self.rows)
+            case "markdown":
+                text = formats.to_markdown(self._sections(), self.warnings)
+            case "latex":
+                text = formats.to_latex(self._sections(), self.warnings)
+            case "html":
+                from fedrt.studies.page import to_html
+
+                text = to_html(self.comparison, self._sections(), self._plots(), self.warnings)
+            case "pdf":
+                from fedrt.studies.plots import to_pdf
+
+                return to_pdf([plot for plots in self._plots() for plot in plots])
+            case _:
+                raise unknown("format", format, SUFFIXES)
+        return text.encode()
+
+    def save(self, *paths: str | Path) -> list[Path]:
+        """A path's suffix names its format. A path without one is a folder, and gets them all."""
+        files = [file for path in paths for file in destinations(path)]
+        for file, format in files:
+            data = self.render(format)
+            try:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with atomic(file) as stream:
+                    stream.write(data)
+            except OSError as error:
+                raise InputError(f"Cannot write {file}: {error.strerror}. Change out.") from error
+        return [file for file, _ in files]
+
+    def _entries(self) -> Iterator[tuple[Record, Row, Entry]]:
+        for setting in self.comparison.settings:
+            for row in setting.rows:
+                for entry in row.entries:
+                    names = {"setting": setting.label, "method": row.label, "seed": entry.seed}
+                    yield names, row, entry
+
+    def _sections(self, checklist: bool = True) -> list[Section]:
+        comparison, sections = self.comparison, []
+        if len(comparison.settings) > 1:
+            sections.append(Section("", [tables.overview(comparison)]))
+        for setting in comparison.settings:
+            own = tables.details(setting, comparison.metric)
+            if checklist:
+                own += [audit.checklist(setting, comparison), audit.hyperparameters(setting)]
+            sections.append(Section(setting.label, own))
+        return sections
+
+    def _plots(self) -> list[list["Plot"]]:
+        """By section."""
+        from fedrt.studies.plots import Plotter
+
+        plotter, settings = Plotter(self.comparison), self.comparison.settings
+        plots = [plotter.setting(own) if n < MAX_PLOTTED else [] for n, own in enumerate(settings)]
+        if len(settings) == 1:
+            return plots
+        return [[plotter.overview(MAX_PLOTTED)], *plots]
+
+
+def destinations(path: str | Path) -> list[tuple[Path, str]]:
+    path = Path(path).expanduser()
+    by_suffix = {suffix: format for format, suffix in SUFFIXES.items()}
+    if path.is_dir() or not path.suffix:
+        files = [(path / f"report{suffix}", format) for suffix, format in by_suffix.items()]
+    elif format := by_suffix.get(path.suffix.lower()):
+        files = [(path, format)]
+    else:
+        raise InputError(f"Cannot tell a format from {path}. End it in {', '.join(by_suffix)}.")
+    for file, _ in files:
+        if file.exists() and not _is_report(file):
+            raise InputError(f"{file} is not a report, and is never overwritten. Change out.")
+    return files
+
+
+def _is_report(file: Path) -> bool:
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(400)
+            # A PDF names its maker at the end.
+            end = stream.read() if start.startswith(b"%PDF") else b""
+    except OSError:
+        return False
+    return start.startswith(CSV_START.encode()) or MARK.encode() in start + end
+
+
+def _read(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
+    """The finished runs, and a warning on each kind of run that is left out."""
+    failures = {
+        parent / name: cause.strip().splitlines()[-1]
+        for parent in dict.fromkeys(path.parent for path in paths)
+        for name, cause in Manifest.read(parent).failures.items()
+        if cause.strip()
+    }
+    runs, damaged, failed, unfinished, absent = [], [], [], [], []
+    for path in paths:
+        try:
+            run = read_run(path) if (path / "config.toml").exists() else None
+        except Damaged as error:
+            damaged.append(str(error))
+            continue
+        if run and run.summary:
+            runs.append(run)
+        elif path in failures:
+            failed.append(f"{path}: {failures[path]}")
+        elif run:
+            done = f"{len(run.rounds):,} of {run.config['rounds']:,} rounds"
+            unfinished.append(f"{shlex.quote(str(path))} ({done})")
+        else:
+            absent.append(path)
+    omissions = {
+        f"Left out as unreadable: {audit.some(damaged, ' ')}": damaged,
+        f"Left out as failed: {audit.some(failed, ' ')}": failed,
+        f"Left out as unfinished: {audit.some(unfinished)}. `fedrt resume` goes on.": unfinished,
+        f"The sweep has yet to start {counted(len(absent), 'run')}.": absent,
+    }
+    return runs, [text for text, members in omissions.items() if members]
