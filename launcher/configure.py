@@ -1,13 +1,14 @@
 """Merges layers of settings into a checked `Config`. Later layers win."""
 
 import difflib
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from fedrt import data, models, partitions
+from fedrt import data, models, partitions, simulation
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.options import Options, Part
 from fedrt.base.references import is_reference, spell
@@ -23,6 +24,7 @@ CHOOSERS: dict[str, Callable[[Any], type[Part]]] = {
     "data": data.choose,
     "model": models.choose,
     "partition": partitions.choose,
+    **{key: functools.partial(simulation.choose, key) for key in simulation.KINDS},
 }
 SECTIONS: dict[str, type[Options]] = {
     key: field.annotation
@@ -30,7 +32,9 @@ SECTIONS: dict[str, type[Options]] = {
     if inspect.isclass(field.annotation) and issubclass(field.annotation, Options)
 }
 PARTS = [key for key, section in SECTIONS.items() if issubclass(section, Part)]
-RIVALS = {"cohort": "sample_rate", "sample_rate": "cohort"}
+# Of two rival keys, the last one given wins.
+RIVALS = {"cohort": "sample_rate", "privacy.epsilon": "privacy.noise_multiplier"}
+RIVALS |= {second: first for first, second in RIVALS.items()}
 PER_METHOD = "methods."
 
 
@@ -47,6 +51,7 @@ def configure(layers: Sequence[Layer], model: str = "mlp", partition: str = "iid
         )
     source = "file" if "data.path" in chosen else "digits"
     names = {"algorithm": "fedavg", "data": source, "model": model, "partition": partition}
+    names |= {key: next(iter(kinds)) for key, kinds in simulation.KINDS.items()}
     settings = {f"{part}.name": name for part, name in names.items()} | _merge(expanded)
     if isinstance(version := settings.get("format_version"), int) and version > FORMAT_VERSION:
         raise InputError(f"This configuration has format {version}. Upgrade fedrt to read it.")
@@ -79,7 +84,8 @@ def _canonical(layer: Mapping[str, Any]) -> Layer:
             if isinstance(value, int | float | list):
                 raise InputError(f"{section} takes a name, not {value!r}.")
             if isinstance(value, str):
-                value = str(value) if is_reference(value) else value.strip().lower()
+                is_path = is_reference(value) or simulation.devices.is_file(value)
+                value = str(value) if is_path else value.strip().lower()
         result[key] = value
     return result
 
@@ -115,7 +121,7 @@ def _build(kind: type[T], options: Mapping[str, Any], prefix: str) -> T:
             value = {key: value}
         given[field] = given.get(field, {}) | value if nested else value
     # Each value is tried as what it looks like, and then in its other readings.
-    readings = {field: _readings(value) for field, value in given.items()}
+    readings = {key: [own] if key == "name" else _readings(own) for key, own in given.items()}
     complaints: dict[str, str] = {}
     while True:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pydantic.fields import FieldInfo
 
-from fedrt import data, models, partitions
+from fedrt import data, models, partitions, simulation
 from fedrt.base.errors import unknown
 from fedrt.base.options import Options, Part
 from fedrt.launcher import methods
@@ -39,6 +39,13 @@ def _parts(
     for name, description in names.items():
         yield f"{name}: {description}"
         yield from _options(choose(name), f"    {key}.", SECTIONS[key])
+
+
+def _simulation() -> Iterator[str]:
+    for key, kinds in simulation.KINDS.items():
+        names = {name: _first_paragraph(kind.__doc__) for name, kind in kinds.items()}
+        for line in _parts(key, names, kinds.__getitem__):
+            yield line if line.startswith(" ") else f"{key}={line}"
 
 
 def _presets() -> Iterator[str]:
@@ -87,6 +94,7 @@ TOPICS: dict[str, Callable[[], Iterator[str]]] = {
     "data": lambda: _parts("data", data.NAMES, data.choose),
     "models": lambda: _parts("model", models.NAMES, models.choose),
     "partitions": lambda: _parts("partition", partitions.NAMES, partitions.choose),
+    "simulation": _simulation,
     "presets": _presets,
     "options": _all_options,
 }

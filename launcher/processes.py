@@ -7,7 +7,6 @@ import secrets
 import signal
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from multiprocessing.connection import Connection, wait
@@ -18,13 +17,11 @@ import psutil
 import torch.distributed as dist
 
 from fedrt.base.errors import InputError, RunError
+from fedrt.launcher.lifeline import LOST, POLL_SECONDS, follow_parent, leave
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import Placement, pin, release_threads
 from fedrt.runtime.ranks import Assignment, World, coordinate, work
 from fedrt.transport.meeting import Meeting
-
-LOST = 75
-POLL_SECONDS = 0.1
 
 
 def launch(job: Job, placement: Placement, assignment: Assignment) -> None:
@@ -38,25 +35,6 @@ def launch(job: Job, placement: Placement, assignment: Assignment) -> None:
         f"{cause} The {limit} restarts of faults.restarts are used up. "
         f"To go on: {assignment.folder.resume_command}"
     )
-
-
-def leave(status: int) -> NoReturn:
-    """Ends this process now. An orderly exit could wait for ever on a peer that is gone."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    os._exit(status)
-
-
-def follow_parent(parent: int) -> None:
-    """Ends this process when its launcher is killed."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(POLL_SECONDS)
-        os._exit(LOST)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _attempt(job: Job, placement: Placement, assignment: Assignment) -> str | None:

@@ -17,6 +17,7 @@ from fedrt.results.folder import RunFolder
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import pin
 from fedrt.runtime.ranks import Assignment, coordinate
+from fedrt.transport.meeting import Meeting
 
 OnRound = Callable[[dict[str, Any]], None]
 # What a resumed run may change: nothing that its results so far depend on.
@@ -38,8 +39,17 @@ def start(
     resumed: RunFolder | None = None,
     force: bool = False,
 ) -> Path:
-    meeting = torchrun.meet() if torchrun.has_peers() else None
-    job = load_job(layers)
+    with torchrun.peers() as meeting:
+        return _start(load_job(layers), meeting, on_round, resumed, force)
+
+
+def _start(
+    job: Job,
+    meeting: Meeting | None,
+    on_round: OnRound | None,
+    resumed: RunFolder | None,
+    force: bool,
+) -> Path:
     if meeting:
         world, placement = torchrun.join(meeting, job)
         if meeting.rank:
@@ -57,7 +67,7 @@ def start(
             if not resumed:
                 folder.write_config(job.config)
             if world:
-                torchrun.announce(job, folder, world)
+                world = torchrun.announce(job, folder, world)
                 pin(placement.seats[0], job.config.engine.threads or 1)
             if world or not placement.backend:
                 coordinate(job, placement, assignment, world)
@@ -72,10 +82,18 @@ def start(
     return folder.path
 
 
-def saved_layers(folder: Path, changes: Layer) -> list[Layer]:
-    """A run folder's settings, and changes to those that may change."""
-    if not (folder / "config.toml").is_file():
-        raise InputError(f"{folder} is not a run folder: it has no config.toml.")
+def saved_layers(folder: Path, changes: Layer, shared: bool = False) -> list[Layer]:
+    """A run folder's settings, and changes to those that may change.
+
+    With `shared`, every rank of a torchrun job calls this, and only rank 0 needs the folder.
+    """
+
+    def read() -> Layer:
+        if not (folder / "config.toml").is_file():
+            raise InputError(f"{folder} is not a run folder: it has no config.toml.")
+        return read_source(folder / "config.toml")
+
+    saved: Layer = torchrun.from_coordinator(read) if shared else read()
     for key, value in changes.items():
         # An object from Python is given again, since the configuration only names it.
         if not key.startswith(RESUMABLE) and (isinstance(value, str | int | float) or "." in key):
@@ -84,7 +102,6 @@ def saved_layers(folder: Path, changes: Layer) -> list[Layer]:
                 f"{', '.join(key.rstrip('.') for key in RESUMABLE)}. "
                 f"For a new run: fedrt run {folder / 'config.toml'} {key}={value}"
             )
-    saved = read_source(folder / "config.toml")
     return [saved | {f"{k}.name" if f"{k}.name" in saved else k: v for k, v in changes.items()}]
 
 

@@ -18,8 +18,8 @@ import torch.distributed as dist
 import fedrt
 from fedrt.base.errors import InputError, RunError
 from fedrt.engine.options import EngineOptions
+from fedrt.launcher.lifeline import LOST, follow_parent, leave
 from fedrt.launcher.placement import Host, place
-from fedrt.launcher.processes import LOST, follow_parent, leave
 from fedrt.results.folder import RUNS, RunFolder
 from fedrt.runtime.job import Job, versions
 from fedrt.runtime.placement import Placement, pin

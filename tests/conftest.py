@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+# Tests run side by side, where threads would only spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 

@@ -22,6 +22,9 @@ class Algorithm(Part):
     uploads_updates: ClassVar[bool] = True
     """False if clients upload models rather than changes, which cannot be sparsified or clipped."""
 
+    asynchronous: ClassVar[bool] = False
+    """True if the server takes uploads as they arrive, with `Federation.collect_first`."""
+
     @property
     def needs(self) -> set[str]:
         """What the data must have: `classes`, `numbers` (no tokens), `validation`, `unlabelled`."""

@@ -1,7 +1,7 @@
 """The population and the global model, as the server half of a method sees them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,9 +29,17 @@ class Federation(ABC):
     cohort: int
     """The number of clients a round."""
 
+    @property
     @abstractmethod
-    def sample(self, count: int | None = None) -> list[int]:
-        """This round's cohort, drawn uniformly, in id order. It is the same for every method."""
+    def seconds(self) -> float:
+        """The simulated clock. It stands still unless `devices` is set."""
+
+    @abstractmethod
+    def sample(self, count: int | None = None, busy: Collection[int] | None = None) -> list[int]:
+        """This round's cohort, drawn uniformly, in id order. It is the same for every method.
+
+        With `busy`, each call draws anew, among the available clients outside it.
+        """
 
     def everyone(self) -> list[int]:
         return self.sample(self.population)
@@ -44,9 +52,12 @@ class Federation(ABC):
     def initial(self, client: int) -> Weights:
         """A client's `Device.initial`. It follows from the seed, so it need not be sent."""
 
+    @abstractmethod
     def ask(self, procedure: Procedure, clients: Iterable[int], /, **download: Any) -> Reply:
-        """Runs `procedure(device, **download)`, an async method of the algorithm, on clients."""
-        return self.collect(self.dispatch(procedure, clients, **download))
+        """Runs `procedure(device, **download)`, an async method of the algorithm, on clients.
+
+        If none of them answers, the round ends here.
+        """
 
     @abstractmethod
     def dispatch(
@@ -57,6 +68,10 @@ class Federation(ABC):
     @abstractmethod
     def collect(self, pending: dict[str, Any]) -> Reply:
         """The second half of `ask`, which does the work and books its traffic."""
+
+    @abstractmethod
+    def collect_first(self, pendings: list[dict[str, Any]]) -> Reply:
+        """Takes from the list, and collects, the dispatch that ends first in simulated time."""
 
     @abstractmethod
     def record(self, **figures: Any) -> None:

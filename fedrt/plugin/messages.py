@@ -48,7 +48,10 @@ class Reply:
     """
 
     clients: list[int]
+    """Those that answered. Some of those that were asked may have dropped out."""
     values: dict[str, Any] = field(default_factory=dict)
+    round: int = 0
+    """When they were asked."""
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.values:

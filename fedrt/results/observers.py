@@ -91,6 +91,7 @@ class Progress(Observer):
             *_show("personalized {:5.2f}%", record.get("personalized_accuracy")),
             f"down {decimal(traffic['payload_down'])}",
             f"up {decimal(traffic['payload_up'])}",
+            *_show("simulated {:,.1f} s", record.get("simulated_seconds")),
             f"{seconds:.3f} s",
             f"{left} left",
         ]
@@ -116,6 +117,11 @@ class Progress(Observer):
         )
         self.note(f"traffic: {', '.join(sizes) or 'none'}")
         self.note(f"seconds: {', '.join(f'{name} {value:.2f}' for name, value in seconds.items())}")
+        for line in _show("simulated seconds: {:,.1f}", summary["simulated_seconds"]):
+            self.note(line)
+        if summary["delta"]:
+            spent = "none" if summary["epsilon"] is None else f"epsilon {summary['epsilon']:.3g}"
+            self.note(f"privacy: {spent} at delta {summary['delta']:g}")
         self.note(f"results: {self.folder}")
 
 

@@ -51,6 +51,7 @@ def conclude(
         return (store.recall(key) for key in store.keys("round"))
 
     setup, links = store.recall(Key("setup")), coordinator.pool.links
+    server, privacy = coordinator.server, coordinator.server.privacy
     summary = {
         "algorithm": config.algorithm.model_dump()["name"],
         "personalizes": type(config.algorithm).personal is not Algorithm.personal
@@ -69,6 +70,9 @@ def conclude(
             "never_sampled": job.members
             - sum(store.recall(Key("tally", client))[0] > 0 for client in seen),
         },
+        "simulated_seconds": server.seconds if server.clock else None,
+        "epsilon": privacy and privacy.spent(job.cohort / job.population, config.rounds),
+        "delta": privacy and privacy.delta,
         "model_sha256": model_sha256,
         "state_sha256": _state_digest(store),
         **metrics.totals(itertools.chain([setup], records())),

@@ -13,6 +13,11 @@ from fedrt.models import Model
 from fedrt.partitions import Partitioner
 from fedrt.plugin.algorithm import Algorithm
 from fedrt.plugin.local import Local
+from fedrt.simulation.aggregation import Aggregation
+from fedrt.simulation.attacks import Attack
+from fedrt.simulation.compression import Compression
+from fedrt.simulation.devices import Devices
+from fedrt.simulation.privacy import Privacy
 
 FORMAT_VERSION = 1
 
@@ -48,6 +53,8 @@ class MetricsOptions(Options):
     """Serve Prometheus metrics on this port; 0 picks a free one."""
     host: str = "127.0.0.1"
     """The address to serve them on."""
+    tensorboard: bool = False
+    """Write each round's figures for TensorBoard, in the run folder's tensorboard/."""
 
 
 class CheckpointOptions(Options):
@@ -90,6 +97,11 @@ class Config(Options):
     """Whether personal models start from the first global model, or each from its own draw."""
     eval: EvaluationOptions = EvaluationOptions()
     finetune: FinetuneOptions = FinetuneOptions()
+    devices: SerializeAsAny[Devices] = Devices()
+    compression: SerializeAsAny[Compression] = Compression()
+    privacy: SerializeAsAny[Privacy] = Privacy()
+    aggregation: SerializeAsAny[Aggregation] = Aggregation()
+    attack: SerializeAsAny[Attack] = Attack()
     workers: int | None = Field(None, ge=0, le=4096)
     """Worker processes: by default one a GPU or core. With 0, all runs in one process."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -22,7 +22,7 @@ from fedrt.transport.packing import Message, pack
 
 # By default a checkpoint waits until the run has spent this many times the last one's cost.
 CHECKPOINT_SPACING = 50
-SERVER, INITIAL, IDENTITY = Key("server"), Key("initial"), Key("identity")
+SERVER, INITIAL, IDENTITY, CLOCK = map(Key, ["server", "initial", "identity", "clock"])
 
 
 class Coordinator:
@@ -56,6 +56,8 @@ class Coordinator:
         self.worker.site.initial = self.worker.unpack(initial)
         self.server.model, self.server.state = self.worker.unpack(saved.copy("cpu"))
         self.server.begin(round)
+        if self.server.clock:
+            self.server.clock.now = self.store.recall(CLOCK)
         return round
 
     def run(self, placement: Placement, observer: Observer, force: bool, resync: bool) -> None:
@@ -67,7 +69,7 @@ class Coordinator:
         self.folder.begin(self.config, self._records())
         self.store.note(IDENTITY, self.identity)
         start = pack([self.worker.site.initial, self.worker.frozen() if resync else []])
-        list(self.pool.map(Message({"kind": "start"}, [start]) for _ in self.pool.ranks))
+        self.pool.everyone(lambda _: Message({"kind": "start"}, [start]))
         self._settle()
         if done is None:
             self._set_up()
@@ -112,6 +114,8 @@ class Coordinator:
         }
         if activity.dropped:
             record["dropped"] = sorted(activity.dropped)
+        if server.clock:
+            record |= {"simulated_seconds": server.seconds, "discarded": sorted(activity.discarded)}
         if options.convergence:
             record["validation_accuracy"] = mean(activity.validation)
         if options.personal_every and round % options.personal_every == 0:
@@ -137,6 +141,7 @@ class Coordinator:
         with blame(self.server.round):
             packet = pack([self.server.model, self.server.state], payload=False)
         self.store.put(SERVER, packet.copy("cpu"))
+        self.store.note(CLOCK, self.server.seconds)
 
     def _records(self) -> Any:
         return (self.store.recall(key) for key in self.store.keys("round"))

@@ -13,10 +13,12 @@ from fedrt.engine.feed import Rows
 from fedrt.engine.training import Training
 from fedrt.partitions import Split
 from fedrt.plugin.device import Device, Predictions, Trained
+from fedrt.plugin.layout import Layout
 from fedrt.plugin.rules import Rule
 from fedrt.plugin.weights import Weights
 from fedrt.runtime.driver import wait_for
 from fedrt.runtime.job import Job
+from fedrt.transport.packing import Packet, unpack
 
 
 @dataclass
@@ -26,6 +28,12 @@ class Site:
     job: Job
     engine: Engine
     initial: Weights
+
+    def layout(self, architecture: str) -> Layout:
+        return self.engine.architecture(architecture).layout
+
+    def unpack(self, packet: Packet) -> Any:
+        return unpack(packet, self.layout, self.engine.device)
 
     def start(self, client: int) -> Weights:
         if self.job.config.personal_init == "shared":
@@ -52,6 +60,9 @@ class SimulatedDevice(Device):
         self.local_model = None
         self.steps = 0
         self.loss_sum = 0.0
+        self.budget: int | None = None
+        """The most steps of the whole visit."""
+        self.flip_labels = False
 
     @property
     def key(self) -> tuple[int | str, ...]:
@@ -89,14 +100,19 @@ class SimulatedDevice(Device):
 
     def examples(self, split: Split = "train") -> tuple[Tensor, Tensor]:
         inputs, labels = self._engine.training_data.read(self._rows(self._open(split)))
-        return inputs, labels * 0 if self._hide_labels else labels
+        return inputs, self._relabel(labels)
 
     def module(self, model: Weights) -> nn.Module:
         return self._engine.architecture(model.architecture).instantiate(model)
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         for inputs, labels in self._engine.batches(self._training(self._site.initial, Rule())):
-            yield inputs, labels * 0 if self._hide_labels else labels
+            yield inputs, self._relabel(labels)
+
+    def _relabel(self, labels: Tensor) -> Tensor:
+        if self.flip_labels:
+            return self._engine.dataset.outputs - 1 - labels
+        return labels * 0 if self._hide_labels else labels
 
     def _training(
         self,
@@ -111,9 +127,11 @@ class SimulatedDevice(Device):
         if extras is not None and len(extras) != self.size:
             raise ValueError(f"extras has {len(extras)} rows for {self.size} training examples.")
         local, key = self.local.replace(**changes), (*self.key, "batches", role)
-        return Training(
-            model, rule, local, self._train_rows, key, only, extras, resume, self._hide_labels
-        )
+        if self.budget is not None:
+            left = self.budget - self.steps
+            local = local.replace(steps=left if local.steps is None else min(local.steps, left))
+        labels = [self._hide_labels, *[True] * self.flip_labels]
+        return Training(model, rule, local, self._train_rows, key, only, extras, resume, *labels)
 
     @staticmethod
     def _open(split: Split) -> Split:

@@ -18,7 +18,7 @@ from fedrt.results.metrics import Scores
 from fedrt.runtime.assessment import Personal
 from fedrt.runtime.driver import blame
 from fedrt.runtime.server import Server
-from fedrt.runtime.worker import ASSESS, EXPORT
+from fedrt.runtime.visit import ASSESS, EXPORT
 from fedrt.transport.packing import Message, pack
 
 
@@ -48,7 +48,7 @@ class Evaluator:
 
     def test(self) -> Test | None:
         """The global model on the whole test set, of which each worker takes a share."""
-        model, size, pool = self.global_model(), len(self.job.dataset.test), self.server.pool
+        model, size, pool = self.global_model(), len(self.job.test_rows), self.server.pool
         if model is None or not size:
             return None
         # Shares are whole batches, so every example meets the same arithmetic on any worker count.
@@ -99,6 +99,7 @@ class Evaluator:
             all(getattr(kind, hook) is getattr(Algorithm, hook) for hook in hooks)
             and config.eval.name == "current"
             and not config.finetune.epochs
+            and self.job.partition.test_sample is None
             and clients[-1] < self.job.members
             and not any(len(self.job.partition.rows(client, "validation")) for client in clients)
         )
@@ -107,7 +108,7 @@ class Evaluator:
     def _evaluating(self) -> Iterator[None]:
         server = self.server
         model, state = server.model, server.state
-        with server.ledger.phase("evaluate"), blame(server.round):
+        with server.ledger.phase("evaluate", whole=True), blame(server.round):
             server.state = _copy_containers(state)
             try:
                 with seeded(self.config.seed, server.round, "evaluate"):

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -20,8 +21,13 @@ from fedrt.base.references import is_reference, resolve
 from fedrt.base.streams import stream
 from fedrt.data import Dataset
 from fedrt.engine.engine import Engine
+from fedrt.engine.feed import Rows
 from fedrt.partitions import Partition
 from fedrt.runtime.config import Config
+from fedrt.simulation.devices import Fleet, Timed
+
+# Up to this many clients, a run that names no cohort takes them all.
+EVERYONE = 100_000
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,10 @@ class Job:
         config = self.config
         if not self.population:
             raise InputError("No client is left to train. Lower eval.newcomers, or add clients.")
+        if config.cohort is None and config.sample_rate is None and self.members > EVERYONE:
+            raise InputError(
+                f"All {self.members:,} clients would train each round. Set cohort or sample_rate."
+            )
         if config.cohort is None:
             share = Fraction(str(config.sample_rate or 1))
             return min(max(math.floor(share * self.members), 1), self.population)
@@ -70,12 +80,33 @@ class Job:
             )
         return min(config.cohort, self.population)
 
-    def sample(self, round: int, count: int) -> list[int]:
-        """Costs what the cohort costs, whatever the population."""
-        drawn = stream(self.config.seed, round, "cohort").choice(self.population, count, False)
+    @cached_property
+    def test_rows(self) -> Rows:
+        """Those that score the global model."""
+        sample = self.partition.test_sample
+        return np.arange(len(self.dataset.test)) if sample is None else sample
+
+    @cached_property
+    def fleet(self) -> Fleet | None:
+        devices = self.config.devices
+        return (
+            Fleet(devices, self.config.seed, self.members) if isinstance(devices, Timed) else None
+        )
+
+    def sample(
+        self, round: int, count: int, free: Callable[[int], bool] | None = None, draw: int = 0
+    ) -> list[int]:
+        """Costs what the cohort costs, whatever the population. Only `free` clients are taken."""
         # The n-th client with data has the id n, plus the number of empty clients before it.
         gaps = np.array(self.empty_members, np.int64) - np.arange(len(self.empty_members))
-        return sorted((drawn + np.searchsorted(gaps, drawn, side="right")).tolist())
+        random, tried = stream(self.config.seed, round, f"cohort{draw or ''}"), count
+        while True:
+            drawn = random.choice(self.population, min(tried, self.population), False)
+            clients = (drawn + np.searchsorted(gaps, drawn, side="right")).tolist()
+            clients = list(filter(free, clients)) if free else clients
+            if len(clients) >= count or tried >= self.population:
+                return sorted(clients[:count])
+            tried *= 2
 
     def engine(self, device: torch.device) -> Engine:
         config = self.config
@@ -89,6 +120,10 @@ class Job:
         """What must be the same on every host, and when a run is resumed."""
         config = self.config
         found = {"the data": self.dataset.fingerprint}
+        if split := getattr(config.partition, "path", None):
+            found["the saved partition"] = _digest(Path(split).expanduser().read_bytes())
+        if self.fleet:
+            found["the device profiles"] = _digest(repr(self.fleet.profiles).encode())
         own = [type(config.algorithm)]
         names = (config.model.name, config.loss)
         own += [resolve(n) for n in names if is_reference(n) and "torchvision:" not in str(n)[:12]]
@@ -97,7 +132,7 @@ class Job:
             for part in getattr(item, "__mro__", [item]):
                 if (path := _source_file(part)) and not part.__module__.startswith(LIBRARIES):
                     text = path.read_bytes().replace(b"\r\n", b"\n")
-                    found[f"the code in {path.name}"] = hashlib.sha256(text).hexdigest()
+                    found[f"the code in {path.name}"] = _digest(text)
         return found
 
     def _build(self, architecture: str) -> tuple[nn.Module, list[str]]:
@@ -122,6 +157,10 @@ def load_data(config: Config) -> Dataset:
 
 def differences(first: dict[str, str], second: dict[str, str]) -> str:
     return ", ".join(key for key in first | second if first.get(key) != second.get(key))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _source_file(item: Any) -> Path | None:

@@ -10,7 +10,7 @@ import torch
 from fedrt.results.trace import Trace
 
 PHASES = ("compute", "transfer", "wait", "aggregate", "evaluate", "checkpoint")
-BYTES = ("payload_down", "payload_up", "state", "evaluation")
+BYTES = ("payload_down", "payload_up", "discarded", "state", "evaluation", "collective")
 
 
 class Ledger:
@@ -22,18 +22,23 @@ class Ledger:
         self._seconds: dict[str, float] = defaultdict(float)
         self._phase = "aggregate"
         self._since = time.perf_counter()
+        self.whole: str | None = None
+        """The phase that takes in all others for now."""
 
     @property
     def evaluating(self) -> bool:
         return self._phase == "evaluate"
 
     @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Whatever happens inside an evaluation is evaluation."""
-        outer = self._switch(self._phase if self.evaluating else name)
+    def phase(self, name: str, whole: bool = False) -> Iterator[None]:
+        """With `whole`, whatever happens inside belongs to this phase."""
+        before = self.whole
+        outer = self._switch(before or name)
+        self.whole = before or (name if whole else None)
         try:
             yield
         finally:
+            self.whole = before
             self._switch(outer)
 
     @contextmanager
@@ -41,7 +46,7 @@ class Ledger:
         """Of the time spent waiting, the mean of the workers' `busy` seconds was their compute."""
         before = dict(self._seconds)
         yield
-        if busy and not self.evaluating:
+        if busy and not self.whole:
             waited, computed = (self._seconds[k] - before.get(k, 0) for k in ("wait", "compute"))
             moved = min(max(sum(busy.values()) / len(busy) - computed, 0), waited)
             self._seconds["wait"] -= moved
@@ -61,7 +66,7 @@ class Ledger:
 
     def _switch(self, phase: str) -> str:
         if self.device.type == "cuda":
-            torch.cuda.synchronize()
+            torch.cuda.current_stream().synchronize()
         now = time.perf_counter()
         self._seconds[self._phase] += now - self._since
         if self.trace:

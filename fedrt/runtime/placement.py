@@ -34,6 +34,19 @@ class Placement:
     def trainers(self) -> list[int]:
         return [rank for rank, seat in enumerate(self.seats) if seat.trains]
 
+    @property
+    def crew_backend(self) -> str:
+        """What carries the collectives among the workers."""
+        devices = [(seat.host, seat.device) for seat in self.seats[1:]]
+        gpu_each = len(set(devices)) == len(devices) and "cpu" not in dict(devices).values()
+        return "nccl" if gpu_each or self.backend == "nccl" else "gloo"
+
+    @property
+    def depth(self) -> int:
+        """A worker's next task travels during its present one, unless the same cores do both."""
+        first = self.seats[0]
+        return 1 if all((s.host, s.device) == (first.host, "cpu") for s in self.seats) else 2
+
     def describe(self) -> list[str]:
         lines = []
         for rank, seat in enumerate(self.seats):

@@ -1,19 +1,22 @@
-"""Hands tasks to idle workers, and gives back their replies in the order of the tasks."""
+"""Hands tasks to workers, and gives back their replies in the order of the tasks.
 
-from collections.abc import Iterable, Iterator
+A worker hears from the coordinator once after each reply: any new tasks, which also means "now do
+your oldest". So both ends post their transfers in one order, as NCCL demands, even though a task
+may travel while the one before it is computed.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from fedrt.base.errors import InputError, RunError
 from fedrt.runtime.ledger import Ledger
 from fedrt.runtime.worker import Worker
 from fedrt.transport.control import Hub
-from fedrt.transport.link import announcement, receive_buffers, send_buffers
+from fedrt.transport.link import announcement, expect, send_buffers
 from fedrt.transport.packing import Message
 from fedrt.transport.sockets import SocketCounters
 from fedrt.transport.tensors import TensorLink
-
-# How many replies a worker may be ahead of the oldest task. This bounds the coordinator's memory.
-LEAD = 2
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Links:
     tensors: TensorLink
     counters: SocketCounters | None
     """None where the kernel cannot see the tensors."""
+    depth: int = 1
+    """The tasks that a worker holds at once."""
 
 
 class Pool:
@@ -31,31 +36,47 @@ class Pool:
         self.own, self.links, self.ledger = own, links, ledger
         # The coordinator takes its own task last, when the others are under way.
         self.ranks = sorted(ranks, key=lambda rank: rank == 0)
+        self._depths = {rank: links.depth if links and rank else 1 for rank in ranks}
         self._own_task: Message | None = None
 
-    def map(self, tasks: Iterable[Message]) -> Iterator[Message]:
-        pending, idle = iter(tasks), list(self.ranks)
-        running: dict[int, int] = {}
+    def map(self, tasks: Iterable[Message], in_turn: bool = False) -> Iterator[Message]:
+        """A task goes to whichever worker is free or, `in_turn`, to the next of `ranks`."""
+        pending, listening = iter(tasks), list(self.ranks)
+        held: dict[int, deque[int]] = {rank: deque() for rank in self.ranks}
         finished: dict[int, Message] = {}
         busy: dict[int, float] = {}
+        # How far the tasks may run ahead of the oldest reply. This bounds the coordinator's memory.
+        lead = sum(self._depths.values()) + len(self.ranks)
         issued = returned = 0
         with self.ledger.exchange(busy):
             while True:
-                while idle and issued < returned + LEAD * len(self.ranks):
-                    if (task := next(pending, None)) is None:
+                dealt: dict[int, list[Message]] = {rank: [] for rank in listening}
+                while listening and issued < returned + lead:
+                    rank = min(listening, key=lambda rank: (len(held[rank]), -self._depths[rank]))
+                    rank = self.ranks[issued % len(self.ranks)] if in_turn else rank
+                    has_room = rank in dealt and len(held[rank]) < self._depths[rank]
+                    if not has_room or (task := next(pending, None)) is None:
                         break
-                    running[idle[0]], issued = issued, issued + 1
-                    self._send(idle.pop(0), task)
+                    held[rank].append(issued)
+                    dealt[rank].append(task)
+                    issued += 1
+                for rank in filter(held.__getitem__, dealt):
+                    listening.remove(rank)
+                    self._send(rank, dealt[rank])
                 if returned in finished:
                     yield finished.pop(returned)
                     returned += 1
-                elif running:
+                elif issued > returned:
                     rank, reply = self._receive()
-                    finished[running.pop(rank)] = reply
-                    idle.append(rank)
+                    finished[held[rank].popleft()] = reply
+                    listening.append(rank)
                     busy[rank] = busy.get(rank, 0) + reply.body["seconds"]
                 else:
                     return
+
+    def everyone(self, task: Callable[[int], Message]) -> list[Message]:
+        """Gives each rank its task at once, as a collective needs."""
+        return list(self.map(map(task, self.ranks), in_turn=True))
 
     def traffic(self) -> dict[str, int | None]:
         """Running totals."""
@@ -69,13 +90,14 @@ class Pool:
             "kernel": kernel,
         }
 
-    def _send(self, rank: int, task: Message) -> None:
-        # The worker is idle, so none of this is waiting for it.
+    def _send(self, rank: int, tasks: list[Message]) -> None:
+        # The worker is listening, so none of this is waiting for it.
         with self.ledger.phase("transfer"):
             if rank == 0 or not self.links:
-                self._own_task = self._copy(task)
-            else:
-                self.links.hub.send(rank, announcement(task))
+                self._own_task = self._copy(tasks[0])
+                return
+            self.links.hub.send(rank, {"tasks": [announcement(task) for task in tasks]})
+            for task in tasks:
                 send_buffers(self.links.tensors, rank, task)
 
     def _receive(self) -> tuple[int, Message]:
@@ -92,9 +114,9 @@ class Pool:
             raise (InputError if announced["refused"] else RunError)(announced["error"])
         # The worker has announced its buffers and is posting them.
         with self.ledger.phase("transfer"):
-            reply = receive_buffers(self.links.tensors, rank, announced)
+            reply = expect(self.links.tensors, rank, announced)()
         if self.ledger.trace:
-            name = "evaluate" if self.ledger.evaluating else "compute"
+            name = self.ledger.whole or "compute"
             self.ledger.trace.add(rank, name, reply.body["started"], reply.body["seconds"])
         return rank, reply
 

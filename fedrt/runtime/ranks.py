@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from fedrt.base.references import spell
 from fedrt.results.folder import RunFolder
 from fedrt.results.observers import Callback, Observers, Progress
 from fedrt.results.prometheus import Prometheus
+from fedrt.results.tensorboard import TensorBoard
 from fedrt.results.trace import Trace
 from fedrt.runtime.coordinator import Coordinator
 from fedrt.runtime.job import Job
@@ -22,10 +24,11 @@ from fedrt.runtime.pool import Links, Pool
 from fedrt.runtime.store import Store
 from fedrt.runtime.worker import Worker
 from fedrt.transport.control import Hub, Spoke
-from fedrt.transport.link import announcement, receive_buffers, send_buffers
+from fedrt.transport.link import announcement, expect, send_buffers
 from fedrt.transport.meeting import Meeting, use_interface_of
+from fedrt.transport.packing import Message
 from fedrt.transport.sockets import SocketCounters, open_sockets
-from fedrt.transport.tensors import TensorLink
+from fedrt.transport.tensors import Crew, TensorLink
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,9 @@ def coordinate(job: Job, placement: Placement, assignment: Assignment, world: Wo
             exporter = Prometheus(config.metrics.host, config.metrics.port, config.rounds)
             observers.members.append(stack.enter_context(contextlib.closing(exporter)))
             observers.note(f"Metrics are at {exporter.url}")
+        if config.metrics.tensorboard:
+            board = TensorBoard(folder.path / "tensorboard")
+            observers.members.append(stack.enter_context(contextlib.closing(board)))
         if assignment.on_round:
             observers.members.append(Callback(assignment.on_round))
         trace = Trace(folder.path / "trace.json") if config.profile else None
@@ -93,11 +99,15 @@ def work(job: Job, placement: Placement, world: World) -> None:
         spoke.connect(endpoint, key.encode(), timeout)
         spoke.send({"hello": True})
         tensors = _link_tensors(placement, world, device)
+        has_crew = job.config.transfer == "pooled" and meeting.ranks > 2
+        crew = Crew(meeting.ranks, placement.crew_backend, device) if has_crew else None
+        tasks: deque[Callable[[], Message]] = deque()
         try:
-            worker = Worker(job, device)
+            worker = Worker(job, device, crew)
             spoke.send({"ready": worker.frozen_digest()})
-            while "stop" not in (announced := spoke.receive()):
-                reply = worker.handle(receive_buffers(tensors, 0, announced))
+            while "stop" not in (heard := spoke.receive()):
+                tasks.extend(expect(tensors, 0, announced) for announced in heard["tasks"])
+                reply = worker.handle(tasks.popleft()())
                 spoke.send(announcement(reply))
                 send_buffers(tensors, 0, reply)
         except (InputError, RunError) as error:
@@ -122,7 +132,8 @@ def _link_coordinator(job: Job, placement: Placement, world: World, device: torc
     for _ in workers:
         hub.receive()
     tensors = _link_tensors(placement, world, device)
-    return Links(hub, tensors, SocketCounters(before) if placement.backend == "gloo" else None)
+    counters = SocketCounters(before) if placement.backend == "gloo" else None
+    return Links(hub, tensors, counters, placement.depth)
 
 
 def _link_tensors(placement: Placement, world: World, device: torch.device) -> TensorLink:

@@ -1,10 +1,10 @@
-"""The federation that a method's server half is handed, and the exchanges that it asks for."""
+"""The federation that a method's server half is handed."""
 
 import inspect
-import itertools
 import json
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import math
+from collections import Counter
+from collections.abc import Collection, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,33 +17,24 @@ from fedrt.plugin.device import Device
 from fedrt.plugin.federation import Federation, Procedure
 from fedrt.plugin.messages import Each, Reply
 from fedrt.plugin.weights import Weights
+from fedrt.runtime.activity import Activity
+from fedrt.runtime.clock import Clock
 from fedrt.runtime.device import SimulatedDevice
 from fedrt.runtime.driver import Work, drive
-from fedrt.runtime.folding import Fold
+from fedrt.runtime.exchange import Exchange, Outcome, Pending
+from fedrt.runtime.folding import Fold, new_fold
 from fedrt.runtime.pool import Pool
-from fedrt.runtime.scheduling import make_stacks
-from fedrt.runtime.store import Key, Store
-from fedrt.runtime.worker import NO_STATE
-from fedrt.transport.packing import Message, Packet, pack
+from fedrt.runtime.store import Store
+from fedrt.runtime.visit import is_wrapped
+from fedrt.simulation.compression import Code
+from fedrt.simulation.privacy import DOWNLOAD, UPLOAD, Gaussian, unprotected
 
 T = TypeVar("T")
 UNLABELLED, POOLED = -1, -2
 
 
 class NobodyContributed(RunError):
-    """Every update of an exchange was dropped, which ends the round."""
-
-
-@dataclass
-class Activity:
-    """What the clients did in the round so far."""
-
-    clients: set[int] = field(default_factory=set)
-    dropped: set[int] = field(default_factory=set)
-    steps: int = 0
-    loss_sum: float = 0.0
-    validation: list[float] = field(default_factory=list)
-    figures: dict[str, Any] = field(default_factory=dict)
+    """No client was available, or every upload was lost. It ends the round."""
 
 
 class Server(Federation):
@@ -53,15 +44,41 @@ class Server(Federation):
         self.rounds = self.config.rounds
         self.population, self.cohort = self.job.population, self.job.cohort
         self.model, self.state = self.worker.site.initial.clone(), {}
+        self.fleet = self.job.fleet
+        self.clock = Clock(self.job, self.fleet) if self.fleet else None
+        privacy = self.config.privacy
+        self.privacy = privacy if isinstance(privacy, Gaussian) else None
         self.begin(0)
 
     def begin(self, round: int) -> None:
         self.round, self.local = round, self.config.local.in_round(round, self.rounds)
-        self.activity = Activity()
+        drops = self.config.faults.nonfinite == "drop"
+        self.activity = Activity(round, self.store, self.ledger, drops)
         self._hosted: list[SimulatedDevice] = []
+        self._sampled: list[int] | None = None
+        self._dispatched: Counter[int] = Counter()
+        self._draws = 0
 
-    def sample(self, count: int | None = None) -> list[int]:
-        return self.job.sample(self.round, self.cohort if count is None else count)
+    @property
+    def seconds(self) -> float:
+        return self.clock.now if self.clock else 0.0
+
+    def sample(self, count: int | None = None, busy: Collection[int] | None = None) -> list[int]:
+        if self.ledger.evaluating or not self.round or (count is not None and busy is None):
+            return self.job.sample(self.round, self.cohort if count is None else count)
+        if busy is not None:
+            self._draws += 1
+            return self._draw(self.cohort if count is None else count, busy, self._draws)
+        if self.privacy:
+            # A binomial number of uniform draws is Poisson sampling, which the accountant assumes.
+            count = self.random("cohort").binomial(self.population, self.cohort / self.population)
+        else:
+            factor = self.fleet.options.overselect if self.fleet else 1
+            count = math.ceil(round(self.cohort * factor, 6))
+        self._sampled = self._draw(count, (), 0)
+        if not (self._sampled or self.privacy):
+            raise NobodyContributed(f"No client is available in round {self.round}.")
+        return list(self._sampled)
 
     def size(self, client: int) -> int:
         return self.job.partition.size(client)
@@ -69,68 +86,102 @@ class Server(Federation):
     def initial(self, client: int) -> Weights:
         return self.worker.site.start(client)
 
-    def dispatch(
-        self, procedure: Procedure, clients: Iterable[int], /, **download: Any
-    ) -> dict[str, Any]:
-        name = getattr(procedure, "__name__", "")
-        own = getattr(self.config.algorithm, name, None)
-        if own != procedure or not inspect.iscoroutinefunction(own):
-            raise TypeError(
-                "ask takes an `async def` method of the algorithm, such as self.client."
-            )
-        return self.describe(name, clients, download)
+    def ask(self, procedure: Procedure, clients: Iterable[int], /, **download: Any) -> Reply:
+        pending = self.describe(self._name(procedure), clients, download)
+        reply = self.collect(pending)
+        if pending["clients"] and not (reply.clients or reply.values):
+            raise NobodyContributed(f"Every client returned NaN or infinity in round {self.round}.")
+        return reply
 
-    def describe(
-        self, name: str, clients: Iterable[int], download: dict[str, Any]
-    ) -> dict[str, Any]:
+    def dispatch(self, procedure: Procedure, clients: Iterable[int], /, **download: Any) -> Pending:
+        pending = self.describe(self._name(procedure), clients, download)
+        pending["repeats"] = {client: self._dispatched[client] for client in pending["clients"]}
+        self._dispatched.update(pending["clients"])
+        if self.clock:
+            pending["due"] = self.clock.due(pending)
+        return pending
+
+    def describe(self, name: str, clients: Iterable[int], download: dict[str, Any]) -> Pending:
         ids = sorted(set(map(int, clients)))
         each = {key: value for key, value in download.items() if isinstance(value, Each)}
         return {
             "procedure": name,
             "round": self.round,
+            "sent": self.seconds,
             "clients": ids,
+            "repeats": {},
             "shared": {key: value for key, value in download.items() if key not in each},
             "own": {client: {key: each[key][client] for key in each} for client in ids if each},
         }
 
-    def collect(self, pending: dict[str, Any]) -> Reply:
+    def collect(self, pending: Pending) -> Reply:
         return self.exchange(pending)[0]
 
-    def exchange(self, pending: dict[str, Any]) -> tuple[Reply, dict[int, dict[str, Any]]]:
+    def collect_first(self, pendings: list[Pending]) -> Reply:
+        if not self.clock or not self.config.algorithm.asynchronous:
+            raise InputError(
+                "fed.collect_first needs a clock. Give the method `asynchronous = True`, and set "
+                "devices, as in devices=phones."
+            )
+        while "outcomes" not in (first := min(pendings, key=lambda pending: pending["due"])):
+            # All that wait for this procedure run now, so that they share stacks.
+            unrun = [
+                p for p in pendings if "outcomes" not in p and p["procedure"] == first["procedure"]
+            ]
+            with self._seeded():
+                done = {own.client: own for own in self._exchange(unrun).outcomes(Fold())}
+            for pending in unrun:
+                frozen = [done[client].freeze() for client in pending["clients"]]
+                pending.update(outcomes=frozen, shared={}, own={})
+                pending["due"] = self.clock.due(pending)
+        pendings[:] = [pending for pending in pendings if pending is not first]
+        return self.collect(first)
+
+    def exchange(self, pending: Pending) -> tuple[Reply, dict[int, dict[str, Any]]]:
         """The uploads, and the scores if the procedure was an assessment."""
-        stacks = make_stacks(pending["clients"], self.size, self.config.engine.stack or 1)
-        fold, sent = Fold(), dict[int, int]()
+        evaluating = self.ledger.evaluating
+        wrapped, code = is_wrapped(pending["round"], evaluating), self.config.compression
+        fold, keep = new_fold(self.config, wrapped), None
+        if self.privacy and not evaluating:
+            self._require_protection(pending)
+        if pending["clients"] == self._sampled and not evaluating:
+            keep = self.cohort if self.fleet and self.fleet.options.overselect > 1 else None
+            self._sampled = None
+        outcomes: Iterable[Outcome] = (
+            map(Outcome.thaw, pending["outcomes"])
+            if "outcomes" in pending
+            else self._exchange([pending]).outcomes(fold)
+        )
+        if self.clock and not evaluating:
+            outcomes = self.clock.judge(pending, outcomes, keep)
         individual: dict[str, dict[int, Any]] = {}
         scores, contributors = {}, []
-        # The workers seed the global generators too, and one of them may share this process.
-        with seeded(self.config.seed, self.round, "exchange"):
-            replies = self.pool.map(self._tasks(pending, stacks, sent))
-            for reply, stack in zip(replies, stacks, strict=True):
-                *packets, partial = reply.packets
-                fold.add(self.worker.unpack(partial), reply.body["marks"])
-                visits = zip(stack, reply.body["reports"], packets[::2], packets[1::2], strict=True)
-                for client, report, upload, state in visits:
-                    self.ledger.book("payload_up", report["size"])
-                    self.ledger.book("state", state.size)
-                    down = sent.pop(client)
-                    if "scores" in report:
-                        scores[client] = report["scores"]
-                    if self.ledger.evaluating or self._commit(client, report, state, down):
-                        contributors.append(client)
-                        values = self.worker.unpack(upload)
-                        fold.add(values, report["marks"])
-                        for name in values.keys() - report["marks"].keys():
-                            individual.setdefault(name, {})[client] = values[name]
-        if stacks and not contributors:
-            raise NobodyContributed(f"Every client returned NaN or infinity in round {self.round}.")
-        ordered = {name: dict(sorted(individual[name].items())) for name in sorted(individual)}
-        return Reply(sorted(contributors), fold.values() | ordered), scores
+        with self._seeded():
+            for outcome in outcomes:
+                if evaluating:
+                    self.ledger.book("evaluation", outcome.report["size"])
+                    scores[outcome.client] = outcome.report.get("scores", {})
+                elif not self.activity.commit(outcome):
+                    continue
+                contributors.append(outcome.client)
+                values, marks = self.worker.unpack(outcome.upload), outcome.report.get("marks")
+                if wrapped and isinstance(code, Code):
+                    values = code.receive(values, self.worker.site.layout)
+                if marks is not None:
+                    fold.add(values, marks)
+                for name in values.keys() - (marks or {}).keys():
+                    individual.setdefault(name, {})[outcome.client] = values[name]
+        values = fold.values()
+        if self.privacy and not evaluating:
+            values = self._release(self.privacy, pending["shared"][DOWNLOAD], values)
+        values |= {name: dict(sorted(individual[name].items())) for name in sorted(individual)}
+        return Reply(sorted(contributors), values, pending["round"]), scores
 
     def record(self, **figures: Any) -> None:
         if not self.ledger.evaluating:
             self.activity.figures |= json.loads(json.dumps(figures, default=lambda v: v.tolist()))
 
-    def new_model(self, purpose: str, architecture: str = "") -> Any:
+    def new_model(self, purpose: str, architecture: str = "") -> Weights:
         return self.worker.engine.new_model(architecture, "server", purpose)
 
     def random(self, purpose: str) -> np.random.Generator:
@@ -148,6 +199,8 @@ class Server(Federation):
 
     @property
     def pooled(self) -> Device:
+        if self.privacy:
+            raise unprotected("its server reads the clients' data")
         splits: list[Split] = ["train", "validation"]
         rows, everyone = self.job.partition.rows, self.everyone()
         return self._host(
@@ -165,55 +218,51 @@ class Server(Federation):
             device.steps, device.loss_sum = 0, 0.0
         return result
 
+    def _name(self, procedure: Procedure) -> str:
+        name = getattr(procedure, "__name__", "")
+        own = getattr(self.config.algorithm, name, None)
+        if own != procedure or not inspect.iscoroutinefunction(own):
+            raise TypeError(
+                "ask takes an `async def` method of the algorithm, such as self.client."
+            )
+        return name
+
+    def _draw(self, count: int, busy: Collection[int], draw: int) -> list[int]:
+        def free(client: int) -> bool:
+            there = not self.fleet or self.fleet.available(client, self.round)
+            return there and client not in busy
+
+        return self.job.sample(self.round, count, free if busy or self.fleet else None, draw)
+
+    def _exchange(self, pendings: list[Pending]) -> Exchange:
+        return Exchange(self.pool, self.store, self.fleet, pendings, self.round)
+
+    def _seeded(self) -> Any:
+        # The workers seed the global generators too, and one of them may share this process.
+        return seeded(self.config.seed, self.round, "exchange")
+
+    def _require_protection(self, pending: Pending) -> None:
+        if pending["clients"] != self._sampled or self.activity.clients:
+            raise unprotected("it asks clients outside the round's one sample")
+        model = pending["shared"].get(DOWNLOAD)
+        if not isinstance(model, Weights):
+            raise unprotected("its clients do not all download one model")
+        if model.buffers.size:
+            raise InputError(
+                "privacy=gaussian cannot share a model's buffers: noise would make BatchNorm's "
+                "variances negative. Use GroupNorm, or algorithm=fedbn, which keeps them private."
+            )
+
+    def _release(self, privacy: Gaussian, model: Weights, sums: dict[str, Any]) -> dict[str, Any]:
+        """Even an empty cohort gives noise, or its emptiness would show."""
+        total = sums.get(UPLOAD) or model.zeros()
+        if total.layout is not model.layout:
+            raise unprotected("its update covers other layers than its download")
+        return {UPLOAD: privacy.release(total, self.cohort, self.random("privacy"))}
+
     def _host(self, id: int, rows: dict[Split, Rows]) -> Device:
         site, hidden = self.worker.site, id == UNLABELLED
         self._hosted.append(
             SimulatedDevice(site, id, self.round, rows.__getitem__, "train", hidden)
         )
         return self._hosted[-1]
-
-    def _tasks(
-        self, pending: dict[str, Any], stacks: Sequence[list[int]], sent: dict[int, int]
-    ) -> Iterator[Message]:
-        """Made one at a time, so that only the states in flight are in memory."""
-        shared, nothing = pack(pending["shared"]), pack({})
-        # Evaluation is the simulator's own traffic, so it need not mimic a deployment.
-        pooled = self.config.transfer == "pooled" or self.ledger.evaluating
-        body = {"kind": "visit", "procedure": pending["procedure"], "round": pending["round"]}
-        body |= {"evaluating": self.ledger.evaluating, "pooled": pooled}
-        for stack in stacks:
-            own = [pack(pending["own"][c]) if pending["own"] else nothing for c in stack]
-            states = [self.store.get(Key("client", client)) or NO_STATE for client in stack]
-            common = [shared] * (1 if pooled else len(stack))
-            sent |= {
-                client: shared.size + mine.size for client, mine in zip(stack, own, strict=True)
-            }
-            moved = sum(packet.size for packet in (*common, *own))
-            payload = moved if self.ledger.evaluating else sum(sent[client] for client in stack)
-            self.ledger.book("payload_down", payload)
-            self.ledger.book("state", sum(state.size for state in states))
-            packets = [*common, *itertools.chain(*zip(own, states, strict=True))]
-            yield Message(body | {"clients": stack}, packets)
-
-    def _commit(self, client: int, report: dict[str, Any], state: Packet, down: int) -> bool:
-        """A client's new state is kept exactly when its upload is."""
-        activity, tally = self.activity, Key("tally", client)
-        rounds, total_down, total_up = self.store.recall(tally, (0, 0, 0))
-        rounds += self.round > 0 and client not in activity.clients
-        self.store.note(tally, (rounds, total_down + down, total_up + report["size"]))
-        activity.clients.add(client)
-        if not report["finite"]:
-            if self.config.faults.nonfinite == "stop":
-                raise RunError(
-                    f"Client {client} returned NaN or infinity in round {self.round}. Lower "
-                    "local.lr or set local.clip, or set faults.nonfinite=drop to go on without it."
-                )
-            activity.dropped.add(client)
-            return False
-        if state.header is not None or self.store.read(Key("client", client)):
-            self.store.put(Key("client", client), state)
-        activity.steps += report["steps"]
-        activity.loss_sum += report["loss_sum"]
-        if report.get("validation") is not None:
-            activity.validation.append(report["validation"])
-        return True

@@ -1,5 +1,6 @@
 """Whole messages between the coordinator and a worker: an announcement, then the buffers."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fedrt.transport.packing import Message, Packet
@@ -22,10 +23,13 @@ def send_buffers(tensors: TensorLink, peer: int, message: Message) -> None:
     tensors.send(peer, [packet.buffer for packet in message.packets])
 
 
-def receive_buffers(tensors: TensorLink, peer: int, announced: dict[str, Any]) -> Message:
+def expect(tensors: TensorLink, peer: int, announced: dict[str, Any]) -> Callable[[], Message]:
+    """Starts to receive a message's buffers. The function that it returns waits for them."""
     expected = [announced["packets"][place] for place in announced["order"]]
-    buffers = tensors.receive(peer, [size for _, size in expected])
-    packets = [
-        Packet(header, buffer) for (header, _), buffer in zip(expected, buffers, strict=True)
-    ]
-    return Message(announced["body"], packets)
+    buffers = tensors.expect(peer, [size for _, size in expected])
+
+    def wait() -> Message:
+        arrived = zip(expected, buffers(), strict=True)
+        return Message(announced["body"], [Packet(head, buffer) for (head, _), buffer in arrived])
+
+    return wait

@@ -4,7 +4,7 @@ There are no tags and no receives from any source: the control channel announces
 both ends post theirs in the same order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch
@@ -13,6 +13,8 @@ from torch import Tensor
 
 # A lost peer is noticed by the control channel. This only has to outlast a busy one.
 PATIENCE = timedelta(days=7)
+LEADER = 1
+"""The worker that stands for the crew toward the coordinator."""
 
 
 class TensorLink:
@@ -21,16 +23,15 @@ class TensorLink:
     ) -> None:
         self.bytes = 0
         """Handed to torch.distributed or taken from it."""
-        self.device = device
-        # Gloo carries only CPU tensors, so a GPU's are staged through pinned memory.
-        self.carrier = device if backend == "nccl" else torch.device("cpu")
+        self.device, self.carrier = device, _carrier(backend, device)
         dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=PATIENCE)
-        # NCCL connects a pair at its first transfer, which must not be a timed one.
-        for peer in range(1, ranks) if rank == 0 else [0]:
-            if rank == 0:
+        # NCCL connects each direction of a pair at its first use, which must not be a timed one.
+        if rank == 0:
+            for peer in range(1, ranks):
                 self.send(peer, [torch.zeros(1, dtype=torch.uint8)])
-            else:
-                self.receive(peer, [1])
+                self.expect(peer, [1])()
+        else:
+            self.send(0, self.expect(0, [1])())
 
     def send(self, peer: int, buffers: Sequence[Tensor]) -> None:
         # A download that is shared by several clients is staged once.
@@ -40,10 +41,16 @@ class TensorLink:
                 staged[key] = self._allocate(buffer.numel()).copy_(buffer)
         self._finish([dist.isend(staged[id(b)], peer) for b in buffers if b.numel()], buffers)
 
-    def receive(self, peer: int, sizes: Sequence[int]) -> list[Tensor]:
+    def expect(self, peer: int, sizes: Sequence[int]) -> Callable[[], list[Tensor]]:
+        """Starts to receive in the background. The function that it returns waits for the end."""
         buffers = [self._allocate(size) for size in sizes]
-        self._finish([dist.irecv(buffer, peer) for buffer in buffers if buffer.numel()], buffers)
-        return buffers
+        transfers = [dist.irecv(buffer, peer) for buffer in buffers if buffer.numel()]
+
+        def wait() -> list[Tensor]:
+            self._finish(transfers, buffers)
+            return buffers
+
+        return wait
 
     def close(self) -> None:
         dist.destroy_process_group()
@@ -59,3 +66,31 @@ class TensorLink:
         if self.carrier.type == "cuda":
             torch.cuda.current_stream().synchronize()
         self.bytes += sum(buffer.numel() for buffer in buffers)
+
+
+class Crew:
+    """The workers as a group for collectives. The coordinator, which may lack a GPU, stays out."""
+
+    def __init__(self, ranks: int, backend: str, device: torch.device) -> None:
+        self.carrier = _carrier(backend, device)
+        self.group = dist.new_group(
+            list(range(LEADER, ranks)), PATIENCE, backend, use_local_synchronization=True
+        )
+        self.reduce(self.broadcast(torch.zeros(1)))
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """The leader's tensor. The others pass an empty one of its size."""
+        tensor = tensor.to(self.carrier)
+        dist.broadcast(tensor, LEADER, self.group)
+        return tensor
+
+    def reduce(self, tensor: Tensor) -> Tensor:
+        """The sum on the leader, and scraps elsewhere. It may overwrite `tensor`."""
+        tensor = tensor.to(self.carrier).contiguous()
+        dist.reduce(tensor, LEADER, group=self.group)
+        return tensor
+
+
+def _carrier(backend: str, device: torch.device) -> torch.device:
+    """Gloo sends only CPU tensors, so a GPU's are staged."""
+    return device if backend == "nccl" else torch.device("cpu")

@@ -1,0 +1,105 @@
+"""Client-level differential privacy, with a trusted server.
+
+Each client joins a round by itself with the chance cohort / population. Its update is clipped; the
+sum gets Gaussian noise, and is divided by the expected cohort, which reveals nothing.
+"""
+
+import functools
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveFloat, model_validator
+
+from fedrt.base.errors import InputError
+from fedrt.base.options import Part
+from fedrt.plugin.weights import Weights
+
+UPLOAD, DOWNLOAD = "update", "model"
+
+
+class Privacy(Part):
+    """Updates are used as they are."""
+
+    name: Any = "none"
+
+
+class Gaussian(Privacy):
+    """Clips each update, and adds noise to their sum (McMahan et al., 2018)."""
+
+    clip: PositiveFloat = 1.0
+    """The largest Euclidean norm of a client's update."""
+    noise_multiplier: float | None = Field(None, ge=0)
+    """The noise's standard deviation on the sum, as a multiple of the clip."""
+    epsilon: float | None = Field(None, ge=0.01, le=1000)
+    """Instead: the budget for all rounds, from which the noise multiplier follows."""
+    delta: float = Field(1e-5, gt=0, lt=1)
+
+    @model_validator(mode="after")
+    def _has_one_target(self) -> Self:
+        if (self.noise_multiplier is None) == (self.epsilon is None):
+            raise ValueError("set either privacy.noise_multiplier or privacy.epsilon")
+        return self
+
+    def calibrated(self, rate: float, rounds: int) -> Self:
+        accounting = _accounting()
+        if self.epsilon is None:
+            return self
+        try:
+            found = accounting.calibrate_dp_mechanism(
+                accounting.rdp.RdpAccountant,
+                functools.partial(_event, rate, rounds),
+                self.epsilon,
+                self.delta,
+                accounting.LowerEndpointAndGuess(0.01, 1),
+                tol=1e-4,
+            )
+        except (ValueError, accounting.mechanism_calibration.NoBracketIntervalFoundError) as error:
+            raise InputError(
+                f"No noise gives privacy.epsilon={self.epsilon} here. Choose another, or set "
+                "privacy.noise_multiplier."
+            ) from error
+        return self.model_copy(update={"noise_multiplier": float(found), "epsilon": None})
+
+    def spent(self, rate: float, rounds: int) -> float:
+        """Epsilon after so many rounds, by Rényi accounting. It is infinite without noise."""
+        accountant = _accounting().rdp.RdpAccountant()
+        accountant.compose(_event(rate, rounds, self.noise_multiplier))
+        return float(accountant.get_epsilon(self.delta))
+
+    def clipped(self, update: Weights) -> Weights:
+        return update * (self.clip / update.norm().clamp(min=self.clip))
+
+    def release(self, total: Weights, cohort: int, random: np.random.Generator) -> Weights:
+        noise = torch.from_numpy(random.standard_normal(total.size)).to(total.flat)
+        return total.like((total.flat + noise * (self.noise_multiplier or 0) * self.clip) / cohort)
+
+
+KINDS: dict[str, type[Part]] = {"none": Privacy, "gaussian": Gaussian}
+
+
+def unprotected(reason: str) -> InputError:
+    return InputError(
+        f"privacy=gaussian cannot protect this run, because {reason}. It covers methods that ask "
+        f"`fed.sample()` once a round, with the download `{DOWNLOAD}`, for the one upload "
+        f"`{UPLOAD}`: the Mean of that model's change. Choose such a method, or privacy=none."
+    )
+
+
+def _event(rate: float, rounds: int, noise_multiplier: float | None) -> Any:
+    accounting = _accounting()
+    round = accounting.PoissonSampledDpEvent(rate, accounting.GaussianDpEvent(noise_multiplier))
+    return accounting.SelfComposedDpEvent(round, rounds)
+
+
+def _accounting() -> ModuleType:
+    try:
+        import dp_accounting
+    except ImportError as error:
+        raise InputError(
+            "privacy=gaussian needs the accountant dp-accounting. In fedrt's folder, run: "
+            'pip install ".[privacy]"'
+        ) from error
+    module: ModuleType = dp_accounting
+    return module

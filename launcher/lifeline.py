@@ -1,0 +1,30 @@
+"""How a rank ends. It needs no torch, so a rank can watch its launcher while torch loads."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from typing import NoReturn
+
+LOST = 75
+POLL_SECONDS = 0.1
+
+
+def leave(status: int) -> NoReturn:
+    """Ends this process now. An orderly exit could wait for ever on a peer that is gone."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(status)
+
+
+def follow_parent(parent: int) -> None:
+    """Ends this process when its launcher is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(POLL_SECONDS)
+        os._exit(LOST)
+
+    threading.Thread(target=watch, daemon=True).start()
