@@ -103,7 +103,8 @@ def _merge(layers: Iterable[Layer]) -> Layer:
                     k: v for k, v in settings.items() if k in kept or k.split(".")[0] != part
                 }
         for key, value in layer.items():
-            settings.pop(RIVALS.get(key, ""), None)
+            if key in RIVALS and str(value).lower() != "none":
+                settings.pop(RIVALS[key], None)
             settings[key] = value
     return settings
 

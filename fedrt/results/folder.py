@@ -129,14 +129,14 @@ def save_module(module: nn.Module, path: Path) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _for_toml(options: Options, settings: dict[str, Any]) -> dict[str, Any]:
-    """TOML has no null: it is left out, or written as "none" where the default is something."""
+def _for_toml(options: Options, settings: dict[str, Any], top: bool = True) -> dict[str, Any]:
+    """TOML has no null: it is left out, or written as "none" where it overrides something."""
     table: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(section := getattr(options, key), Options):
-            table[key] = _for_toml(section, value)
+            table[key] = _for_toml(section, value, top=False)
         elif value is not None:
             table[key] = value
-        elif type(options).model_fields[key].default is not None:
+        elif not top and key in options.model_fields_set:
             table[key] = "none"
     return table

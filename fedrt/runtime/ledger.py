@@ -42,15 +42,23 @@ class Ledger:
             self._switch(outer)
 
     @contextmanager
-    def exchange(self, busy: dict[int, float]) -> Iterator[None]:
-        """Of the time spent waiting, the mean of the workers' `busy` seconds was their compute."""
-        before = dict(self._seconds)
-        yield
-        if busy and not self.whole:
-            waited, computed = (self._seconds[k] - before.get(k, 0) for k in ("wait", "compute"))
-            moved = min(max(sum(busy.values()) / len(busy) - computed, 0), waited)
-            self._seconds["wait"] -= moved
-            self._seconds["compute"] += moved
+    def exchange(self) -> Iterator[dict[str, dict[int, float]]]:
+        """Gives tables for what each worker spent while the coordinator waited.
+
+        Their means over the workers leave `wait`, which is then the workers' idle time.
+        """
+        spent: dict[str, dict[int, float]] = {
+            k: defaultdict(float) for k in ("compute", "transfer")
+        }
+        before = self._seconds.copy()
+        yield spent
+        counted = {"compute": self._seconds["compute"] - before["compute"], "transfer": 0}
+        for phase, by_rank in spent.items():
+            if by_rank and not self.whole:
+                owed = max(sum(by_rank.values()) / len(by_rank) - counted[phase], 0)
+                moved = min(owed, self._seconds["wait"] - before["wait"])
+                self._seconds["wait"] -= moved
+                self._seconds[phase] += moved
 
     def book(self, kind: str, size: int) -> None:
         self.bytes["evaluation" if self.evaluating else kind] += size

@@ -5,6 +5,7 @@ your oldest". So both ends post their transfers in one order, as NCCL demands, e
 may travel while the one before it is computed.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -44,11 +45,11 @@ class Pool:
         pending, listening = iter(tasks), list(self.ranks)
         held: dict[int, deque[int]] = {rank: deque() for rank in self.ranks}
         finished: dict[int, Message] = {}
-        busy: dict[int, float] = {}
+        sending: dict[int, float] = {}
         # How far the tasks may run ahead of the oldest reply. This bounds the coordinator's memory.
         lead = sum(self._depths.values()) + len(self.ranks)
         issued = returned = 0
-        with self.ledger.exchange(busy):
+        with self.ledger.exchange() as spent:
             while True:
                 dealt: dict[int, list[Message]] = {rank: [] for rank in listening}
                 while listening and issued < returned + lead:
@@ -62,7 +63,9 @@ class Pool:
                     issued += 1
                 for rank in filter(held.__getitem__, dealt):
                     listening.remove(rank)
+                    started = time.perf_counter()
                     self._send(rank, dealt[rank])
+                    sending[rank] = time.perf_counter() - started
                 if returned in finished:
                     yield finished.pop(returned)
                     returned += 1
@@ -70,7 +73,11 @@ class Pool:
                     rank, reply = self._receive()
                     finished[held[rank].popleft()] = reply
                     listening.append(rank)
-                    busy[rank] = busy.get(rank, 0) + reply.body["seconds"]
+                    spent["compute"][rank] += reply.body["seconds"]
+                    # A send returns once the kernel has the bytes. Only the worker sees them come.
+                    spent["transfer"][rank] += max(
+                        reply.body.get("receiving", 0) - sending[rank], 0
+                    )
                 else:
                     return
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -106,8 +107,12 @@ def work(job: Job, placement: Placement, world: World) -> None:
             worker = Worker(job, device, crew)
             spoke.send({"ready": worker.frozen_digest()})
             while "stop" not in (heard := spoke.receive()):
+                started = time.perf_counter()
                 tasks.extend(expect(tensors, 0, announced) for announced in heard["tasks"])
-                reply = worker.handle(tasks.popleft()())
+                task = tasks.popleft()()
+                receiving = time.perf_counter() - started
+                reply = worker.handle(task)
+                reply.body["receiving"] = receiving
                 spoke.send(announcement(reply))
                 send_buffers(tensors, 0, reply)
         except (InputError, RunError) as error:

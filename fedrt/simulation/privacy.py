@@ -5,6 +5,7 @@ sum gets Gaussian noise, and is divided by the expected cohort, which reveals no
 """
 
 import functools
+import logging
 from types import ModuleType
 from typing import Any, Self
 
@@ -93,6 +94,10 @@ def _event(rate: float, rounds: int, noise_multiplier: float | None) -> Any:
     return accounting.SelfComposedDpEvent(round, rounds)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    return "failed to converge" not in str(record.msg)
+
+
 def _accounting() -> ModuleType:
     try:
         import dp_accounting
@@ -101,5 +106,7 @@ def _accounting() -> ModuleType:
             "privacy=gaussian needs the accountant dp-accounting. In fedrt's folder, run: "
             'pip install ".[privacy]"'
         ) from error
+    # It warns of each Rényi order that it skips, which only makes epsilon more cautious.
+    logging.getLogger("absl").addFilter(_is_news)
     module: ModuleType = dp_accounting
     return module

@@ -6,6 +6,7 @@ both ends post theirs in the same order.
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -73,7 +74,7 @@ class Crew:
 
     def __init__(self, ranks: int, backend: str, device: torch.device) -> None:
         self.carrier = _carrier(backend, device)
-        self.group = dist.new_group(
+        self.group: Any = dist.new_group(
             list(range(LEADER, ranks)), PATIENCE, backend, use_local_synchronization=True
         )
         self.reduce(self.broadcast(torch.zeros(1)))
