@@ -70,6 +70,15 @@ def peers() -> Iterator[Meeting | None]:
             raise
 
 
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """For work before a run that one host alone may refuse. No rank goes on unless all do."""
+    with peers() as meeting:
+        yield
+        if meeting:
+            meeting.share("through", None)
+
+
 def from_coordinator(read: Callable[[], Any]) -> Any:
     """What `read` gives on rank 0, whose files the other hosts need not have."""
     with peers() as meeting:

@@ -18,6 +18,7 @@ GAUGES = {
     "round": "The last finished round.",
     "round_duration_seconds": "How long the last round took.",
     "round_timestamp_seconds": "When the last round ended, in Unix time.",
+    "simulated_seconds": "The time on the simulated devices' clock.",
     "train_loss": "The mean loss of the last round's local steps.",
     "test_loss": "The global model's loss at its last test.",
     "accuracy_ratio": "The global model's accuracy at its last test.",
@@ -53,7 +54,8 @@ class Prometheus(Observer, Collector):
         )
 
     def round(self, record: dict[str, Any]) -> None:
-        gauges = {key: record.get(key) for key in ("round", "train_loss", "test_loss")}
+        plain = "round", "simulated_seconds", "train_loss", "test_loss"
+        gauges = {key: record.get(key) for key in plain}
         for key in ("accuracy", "personalized_accuracy"):
             gauges[f"{key}_ratio"] = record.get(key) and record[key] / 100
         phases = dict(record["seconds"])

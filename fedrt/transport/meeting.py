@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import json
+import logging
 import os
 import secrets
 import socket
@@ -18,6 +19,7 @@ from fedrt.base.errors import InputError, RunError
 SECRET = "FEDRT_SECRET"
 # Another host may have a dataset to download and decode first.
 PATIENCE_SECONDS = 2 * 3600
+SILENT_SECONDS = 30
 SIGNATURE_LENGTH = 64
 
 
@@ -39,7 +41,7 @@ class Meeting:
         self.store.set(f"{topic}/{self.rank}", signature + text)
 
     def read(self, topic: str, rank: int) -> Any:
-        for _ in _waiting(f"rank {rank}"):
+        for _ in _waiting(self.rank, f"rank {rank}"):
             if self.store.check([f"{topic}/{rank}"]):
                 break
             if self.store.check(["withdrawn"]):
@@ -82,7 +84,7 @@ def _lead(store: dist.Store, ranks: int) -> str:
     """Answers each rank's newest greeting. Only a live rank confirms the answer."""
     attempt = secrets.token_hex(8)
     answered = set()
-    for _ in _waiting("the other ranks"):
+    for _ in _waiting(0, "the other ranks"):
         missing = [r for r in range(1, ranks) if not store.check([f"fedrt/{attempt}/{r}"])]
         if not missing:
             break
@@ -98,7 +100,7 @@ def _lead(store: dist.Store, ranks: int) -> str:
 def _follow(store: dist.Store, rank: int) -> str:
     greeting = secrets.token_hex(8)
     store.set(f"fedrt/greeting/{rank}", greeting)
-    for _ in _waiting("rank 0"):
+    for _ in _waiting(rank, "rank 0"):
         if store.check([f"fedrt/answer/{greeting}"]):
             break
     attempt = store.get(f"fedrt/answer/{greeting}").decode()
@@ -106,11 +108,14 @@ def _follow(store: dist.Store, rank: int) -> str:
     return attempt
 
 
-def _waiting(whom: str) -> Iterator[None]:
+def _waiting(rank: int, whom: str) -> Iterator[None]:
     """Paces a poll. The store's own wait would hold off Ctrl-C until it returned."""
-    start = time.monotonic()
+    start, announces = time.monotonic(), rank == 0
     while (waited := time.monotonic() - start) < PATIENCE_SECONDS:
         yield
+        if announces and waited > SILENT_SECONDS:
+            logging.getLogger("fedrt").warning("Still waiting for %s.", whom)
+            announces = False
         time.sleep(min(0.002 + waited / 20, 0.05))
     raise RunError(f"Gave up waiting for {whom} after {waited:,.0f} seconds.")
 
