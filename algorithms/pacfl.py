@@ -61,8 +61,8 @@ class PACFL(FedAvg):
         parts = [inputs]
         if self.signature == "per_class" and device.size:
             parts = [inputs[labels == label] for label in labels.unique()]
-        bases = [torch.linalg.svd(part.flatten(1), full_matrices=False).Vh for part in parts]
-        return {"signature": torch.cat([basis[: self.vectors] for basis in bases])}
+        bases = [torch.linalg.svd(part.flatten(1).T, full_matrices=False).U for part in parts]
+        return {"signature": torch.cat([basis.T[: self.vectors] for basis in bases])}
 
     def angles(self, signature: Tensor, others: Tensor) -> NDArray[Any]:
         products = others @ signature.T

@@ -89,6 +89,14 @@ def test_a_lone_client_is_a_cluster():
     assert groups(Run("pacfl", data=on_lines(0), rounds=1)) == [[0]]
 
 
+def test_tokens_are_refused():
+    owners = np.arange(8) % 2
+    examples = Examples(np.arange(32).reshape(8, 4) % 5, owners, owners)
+    data = Dataset(examples, examples, 2, ("0", "1"), vocabulary=5)
+    with pytest.raises(fedrt.InputError, match="tokens"):
+        Run("pacfl", data=data, model="sent_lstm")
+
+
 def test_too_many_clients_are_refused(monkeypatch):
     monkeypatch.setattr(pacfl, "MAX_CLIENTS", 3)
     with pytest.raises(fedrt.InputError, match="at most 3 clients"):
