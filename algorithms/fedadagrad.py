@@ -14,7 +14,7 @@ from fedrt import FedAvg, Federation
 class FedAdagrad(FedAvg):
     """The server treats the mean update as a gradient for Adagrad."""
 
-    server_lr: PositiveFloat = 0.03
+    server_lr: PositiveFloat = 0.01
     """η_s, the server's step size. The paper tunes it for each task."""
     beta1: float = Field(0.0, ge=0, lt=1)
     """β₁, the server's momentum."""

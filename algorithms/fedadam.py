@@ -3,7 +3,7 @@
 FedAdagrad with momentum, and with s ← β₂s + (1 − β₂)D².
 """
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 from torch import Tensor
 
 from fedrt.algorithms.fedadagrad import FedAdagrad
@@ -12,7 +12,6 @@ from fedrt.algorithms.fedadagrad import FedAdagrad
 class FedAdam(FedAdagrad):
     """The server treats the mean update as a gradient for Adam, without bias correction."""
 
-    server_lr: PositiveFloat = 0.01
     beta1: float = Field(0.9, ge=0, lt=1)
     beta2: float = Field(0.99, ge=0, lt=1)
     """β₂, the decay of the mean square."""

@@ -1,10 +1,13 @@
+import itertools
 import math
+import re
+from pathlib import Path
 
 import pytest
 
 from fedrt.launcher.configure import configure
 from fedrt.launcher.methods import BUILT_IN
-from fedrt.launcher.settings import PRESETS, read_source
+from fedrt.launcher.settings import PRESETS, parse_words, read_source
 
 FEDBENCH = ["fb_femnist", "fb_shakespeare", "fb_sent140", "fb_mnist", "fb_cifar10"]
 # The learning rates that FedBench chose, as powers of ten, in the order of FEDBENCH.
@@ -68,3 +71,12 @@ def test_a_preset_beats_a_methods_defaults_and_the_user_beats_both():
     assert config("gfl1", "moon").model.projection is None
     own = config("fb_mnist", "ditto", **{"local.lr": 0.5, "algorithm.lam": 2})
     assert (own.local.lr, own.algorithm.lam, own.algorithm.term) == (0.5, 2, "outside")
+
+
+def test_the_documented_keys_that_follow_a_benchmarks_code_change_something():
+    page = (Path(__file__).parents[2] / "docs" / "presets.md").read_text("utf-8")
+    rows = re.findall(r"(?m)^\| (`.*?`) \| `(\S+=.*?)` \|", page)
+    assert len(rows) > 10
+    for methods, words in rows:
+        for method, word in itertools.product(re.findall(r"\w+", methods), words.split()):
+            assert config("pfl1", method, **parse_words([word])[1]) != config("pfl1", method)
