@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import fedrt
 from fedrt.base.errors import InputError, RunError, unknown
+from fedrt.launcher.lifeline import follow_parent
 
 # From a command to its arguments and what it does. Each is a function in a `commands` module.
 COMMANDS = {
@@ -32,7 +33,7 @@ COMMANDS = {
         "Show, draw or save how the data is divided.",
     ),
     "list": (
-        "[methods | data | models | partitions | presets | options]",
+        "[methods | data | models | partitions | simulation | presets | options]",
         "Show what there is to choose from.",
     ),
 }
@@ -56,6 +57,8 @@ def main() -> None:
         print(_usage(command))
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        follow_parent(os.getppid())
     # As under `python -m`, `package.module:Name` may be in the working directory.
     sys.path.append("")
     try:

@@ -24,7 +24,8 @@ def resume_command(words: list[str]) -> None:
     force = layer.pop("force", "false").lower()
     if force not in ("true", "false"):
         raise InputError(f"force={force} is impossible. Write force=true.")
-    start(saved_layers(Path(folder), layer), None, RunFolder(Path(folder)), force == "true")
+    layers = saved_layers(Path(folder), layer, shared=True)
+    start(layers, None, RunFolder(Path(folder)), force == "true")
 
 
 def export_command(words: list[str]) -> None:

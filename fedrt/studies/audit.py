@@ -18,7 +18,7 @@ def warnings(comparison: Comparison) -> list[str]:
     """A warning that several settings share is given once."""
     places: dict[str, list[str]] = {}
     for setting in comparison.settings:
-        for text in _warnings(setting, comparison.selected):
+        for text in _warnings(setting, comparison):
             places.setdefault(text, []).append(setting.label)
     texts = [
         text if len(labels) == len(comparison.settings) else f"{text} (In {some(labels, '; ')}.)"
@@ -26,7 +26,12 @@ def warnings(comparison: Comparison) -> list[str]:
     ]
     if repeats := [str(run.folder) for run in comparison.repeats]:
         texts.append(f"Left out as repeats of another run's settings and seed: {some(repeats)}.")
-    return texts
+    keys = {key for own in comparison.settings for entry in own.entries for key in entry.config}
+    return texts + [
+        f"select={key} names no setting of these runs, so nothing was chosen by it."
+        for key in comparison.selected
+        if key not in keys
+    ]
 
 
 def some(names: Iterable[str], separator: str = ", ") -> str:
@@ -35,42 +40,44 @@ def some(names: Iterable[str], separator: str = ", ") -> str:
     return separator.join(names[:MAX_NAMED]) + more
 
 
-def _warnings(setting: Setting, selected: list[str]) -> Iterator[str]:
+def _warnings(setting: Setting, comparison: Comparison) -> Iterator[str]:
     if few := sorted(row.label for row in setting.rows if len(row.entries) < ENOUGH_SEEDS):
         yield f"Under three seeds, so a difference may be chance: {some(few)}."
     if len({tuple(row.seeds) for row in setting.rows}) > 1:
         yield "The methods ran under different seeds, and so on different partitions and cohorts."
-    keys = dict.fromkeys(key for entry in setting.entries for key in entry.config)
-    for key in keys:
-        if under(key, (*INCIDENTAL, *METHODS_OWN, *selected, "seed")):
-            continue
+    studied = (key.removesuffix(".name") for key in (*comparison.selected, *comparison.varied))
+    free = (*INCIDENTAL, *METHODS_OWN, *studied, "seed")
+    for key in dict.fromkeys(key for entry in setting.entries for key in entry.config):
         usual = setting.usual(key)
-        odd = [
-            f"{show(value)} for {row.label}"
-            for row in sorted(setting.rows, key=lambda row: row.label)
-            if (value := row.entries[0].config.get(key)) != usual
-            and f"{key.removesuffix('.name')}=" not in row.label
-        ]
-        if odd:
+        values = sorted((row.label, show(row.entries[0].config.get(key))) for row in setting.rows)
+        odd = [f"{value} for {label}" for label, value in values if value != show(usual)]
+        if odd and not under(key, free):
             yield f"Not comparable in {key}: it is {show(usual)}, but {some(odd)}."
 
-    def differ(trait: Callable[[Entry], object]) -> bool:
-        return len({str(trait(entry)) for entry in setting.entries}) > 1
+    def differ(trait: Callable[[Entry], object], entries: Iterable[Entry] = ()) -> bool:
+        return len({str(trait(entry)) for entry in entries or setting.entries}) > 1
 
-    if differ(lambda entry: entry.summary.identity.get("the data")):
+    def data(entry: Entry) -> object:
+        return entry.summary.identity.get("the data")
+
+    def code(entry: Entry) -> object:
+        return [mark for part, mark in entry.summary.identity.items() if "the code" in part]
+
+    # Data that code makes may depend on the seed.
+    seeds = {entry.seed for entry in setting.entries}
+    if any(differ(data, [e for e in setting.entries if e.seed == seed]) for seed in seeds):
         yield "Not comparable: the runs read different data."
     if differ(lambda entry: entry.summary.versions):
         yield "The runs used different versions of fedrt, PyTorch, NumPy or Python."
     if differ(lambda e: (e.summary.hardware, e.config.get("workers"), e.config.get("device"))):
         yield "Seconds are not comparable: the runs had different hardware or numbers of workers."
-    for row in setting.rows:
-        if len({str(sorted(entry.summary.identity.items())) for entry in row.entries}) > 1:
-            yield f"The code or data of {row.label} changed between its seeds."
-    if any("local.lr=" in row.label for row in setting.rows):
+    if edited := sorted(row.label for row in setting.rows if differ(code, row.entries)):
+        yield f"The code changed between the seeds of {some(edited)}."
+    if "local.lr" in comparison.varied:
         yield "Do not pick a learning rate by these test scores. Add select=local.lr."
     for search in setting.searches:
         first, last = search.candidates[0], search.candidates[-1]
-        if len(search.candidates) > 2 and search.chosen in (first, last):
+        if len(search.candidates) > 2 and (search.chosen is first or search.chosen is last):
             yield f"{search.method} chose {search.chosen.label}, at an end of the finished values."
 
 
@@ -86,6 +93,7 @@ def checklist(setting: Setting, comparison: Comparison) -> Table:
     advice = look_up(Situation(str(usual("data.name")), partition, level, epochs, clients, rate))
     tested = comparison.metric.partition("_")[0]
     fit = "unknown" if advice.approach is None else "yes" if advice.approach == tested else "no"
+    fit = "likely" if fit == "yes" and advice.outside else fit
     seeds = min(len(row.entries) for row in setting.rows)
     kinds = {str(own.usual("partition.name")) for own in comparison.settings}
     window = counted(min(usual("eval.window") or cohort, usual("rounds")), "round")
@@ -119,7 +127,11 @@ def checklist(setting: Setting, comparison: Comparison) -> Table:
             "yes",
             f"{usual('model.init')}; personal models {usual('personal_init')}",
         ),
-        ("At least three runs", _yes(seeds >= ENOUGH_SEEDS), f"{counted(seeds, 'seed')} or more"),
+        (
+            "At least three runs",
+            _yes(seeds >= ENOUGH_SEEDS),
+            f"every method has at least {counted(seeds, 'seed')}",
+        ),
         ("All hyperparameters", "yes", "in the next table, and in each run's config.toml"),
         ("Both partition types", _yes(kinds >= THRESHOLDS.keys()), ", ".join(sorted(kinds))),
     ]

@@ -87,6 +87,8 @@ class Comparison:
     metric: str
     """The figure that ranks the rows."""
     selected: list[str]
+    varied: list[str]
+    """The keys that tell rows of one method apart."""
     repeats: list[Run]
     """Runs that are left out, because another has the same configuration and seed."""
 
@@ -102,9 +104,7 @@ def compare(
     entries = [entry for run in runs for entry in Entry.all_of(run)]
     _unify_paths(entries)
     keys = list(dict.fromkeys(key for entry in entries for key in entry.config))
-    chosen = [key if key in keys else f"{key}.name" for key in select]
-    if missing := [key for key, own in zip(select, chosen, strict=True) if own not in keys]:
-        raise unknown("key to select", missing[0], keys)
+    chosen = [f"{key}.name" if f"{key}.name" in keys else key for key in select]
     keys = [key for key in keys if key not in (*chosen, "seed")]
 
     # A key makes settings where one method was run with several values of it. Where it differs
@@ -141,7 +141,8 @@ def compare(
         _rank(setting, figure)
         _aim(setting, figure, target)
         settings.append(setting)
-    return Comparison(settings, figure, chosen, list(dict.fromkeys(repeats)))
+    varied = list(dict.fromkeys(key for own in variants.values() for key in own))
+    return Comparison(settings, figure, chosen, varied, list(dict.fromkeys(repeats)))
 
 
 def ranks(scores: Mapping[str, float]) -> dict[str, int]:

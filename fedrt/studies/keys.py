@@ -13,7 +13,7 @@ INCIDENTAL = (
 # They state the problem. Where several would tell the same runs apart, the first does.
 CONDITIONS = (
     "data.name", "data.path", "partition.name", "model.name", "data", "partition", "clients",
-    "local.epochs", "cohort", "rounds", "eval.newcomers", "loss", "model",
+    "local.epochs", "cohort", "rounds", "eval.newcomers", "loss", "model", "attack", "devices",
 )
 # Fair comparisons let each method have its own.
 METHODS_OWN = ("algorithm", "finetune", "local.lr", "eval.name", "personal_init")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedrt.base.errors import InputError
-from fedrt.base.references import is_reference, spell
+from fedrt.base.references import spell
 from fedrt.launcher.api import as_layer
 from fedrt.launcher.configure import CHOOSERS, configure
 from fedrt.launcher.settings import Layer, flatten, read_source
@@ -155,7 +155,7 @@ def _base(name: Any) -> Any:
     if not isinstance(name, str):
         return name
     name = name[: -len(TUNED)] if name.lower().endswith(TUNED) else str(name)
-    return name if is_reference(name) else name.strip().lower()
+    return name.strip().lower() if name.strip().isidentifier() else name
 
 
 def _has(part: str, name: Any, option: str) -> bool:

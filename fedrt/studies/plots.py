@@ -169,7 +169,7 @@ class Plotter:
         for place, (label, values) in enumerate(scores.items()):
             dots = values[np.linspace(0, len(values) - 1, min(len(values), MAX_DOTS)).astype(int)]
             heights = place + jitter.uniform(-0.22, 0.22, len(dots))
-            axes.plot(dots, heights, ".", color=self._style(label)["color"], alpha=0.45, mew=0)
+            axes.plot(dots, heights, ".", color=self._style(label)["color"], alpha=0.6, mew=0, ms=7)
             low, median, high = np.percentile(values, [25, 50, 75])
             axes.barh(
                 place, high - low, 0.6, low, fill=False, edgecolor="#111827", lw=0.8, zorder=3
@@ -182,11 +182,12 @@ class Plotter:
         return Plot(f"Per-client {name}", note, figure)
 
     def _style(self, label: str) -> dict[str, Any]:
-        turn, colour = divmod(self.labels.index(label), len(COLOURS))
+        # Neighbours differ in dashes too, so that curves that coincide both show.
+        index = self.labels.index(label)
         return {
-            "color": COLOURS[colour],
-            "linestyle": DASHES[turn % len(DASHES)],
-            "marker": MARKERS[turn % len(MARKERS)],
+            "color": COLOURS[index % len(COLOURS)],
+            "linestyle": DASHES[index % len(DASHES)],
+            "marker": MARKERS[index % len(MARKERS)],
             "markersize": 4.5,
             "linewidth": 1.5,
         }
@@ -254,8 +255,8 @@ def _partition(setting: Setting) -> Plot | None:
     ticks = range(0, len(clients), math.ceil(len(clients) / 20))
     panels[-1].set_xticks(ticks, [str(clients[tick].client) for tick in ticks])
     panels[-1].set_xlabel("Client")
-    note = f"Training examples of {len(clients):,} of the {entry.config['clients']:,} clients"
-    return Plot("The partition", f"{note}, under seed {entry.seed}.", figure)
+    shown = f" {len(clients):,} clients are shown." * (len(clients) < entry.config["clients"])
+    return Plot("The partition", f"Training examples under seed {entry.seed}.{shown}", figure)
 
 
 @contextmanager

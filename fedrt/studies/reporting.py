@@ -259,7 +259,7 @@ def _read(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
     omissions = {
         f"Left out as unreadable: {audit.some(damaged, ' ')}": damaged,
         f"Left out as failed: {audit.some(failed, ' ')}": failed,
-        f"Left out as unfinished: {audit.some(unfinished)}. `fedrt resume` goes on.": unfinished,
+        f"Left out as unfinished: {audit.some(unfinished)}. Use fedrt resume.": unfinished,
         f"The sweep has yet to start {counted(len(absent), 'run')}.": absent,
     }
     return runs, [text for text, members in omissions.items() if members]

@@ -1,7 +1,7 @@
 """Carries out a sweep: checks every run, then runs those that are not finished."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ from fedrt.base.errors import InputError, RunError, unknown
 from fedrt.launcher import torchrun
 from fedrt.launcher.api import objects_in
 from fedrt.launcher.placement import Host, place
-from fedrt.launcher.prepare import _require as require
 from fedrt.launcher.prepare import load_job, resolve
 from fedrt.launcher.settings import flatten
 from fedrt.launcher.start import Interrupted, saved_layers, start
@@ -98,7 +97,12 @@ class Sweep:
         size = f"{counted(len(states), 'run')} of {counted(rounds, 'round')} in all"
         return "\n".join([*lines, f"{size}, under {self.out}: {', '.join(tally)}."])
 
-    def run(self, force: bool = False, quiet: bool = False) -> dict[str, str]:
+    def run(
+        self,
+        force: bool = False,
+        quiet: bool = False,
+        on_finish: Callable[[Path], None] | None = None,
+    ) -> dict[str, str]:
         """Returns the runs that failed, each with its cause."""
         if torchrun.is_rank():
             raise InputError("A sweep starts its own ranks. Run it without torchrun.")
@@ -120,6 +124,8 @@ class Sweep:
                     if failure := self._attempt(path, progress, force):
                         manifest.failures[path.name] = failure
                         manifest.write(self.out)
+                    elif on_finish:
+                        on_finish(path)
         except KeyboardInterrupt:
             raise Interrupted("Interrupted. The same command goes on from here.") from None
         except OSError as error:
@@ -145,11 +151,8 @@ class Sweep:
                     if not force:
                         _refuse_stale(run, job)
                     continue
-                require(
-                    job,
-                    "select, which never looks at test data,",
-                    {"validation"} if self.select else set(),
-                )
+                if self.select:
+                    _require_validation(job)
                 if (kind := point.digest(("seed", "local.lr"))) not in fitted:
                     resolve(job, place([(Host.here(job.config.device), 1)]))
                     fitted.add(kind)
@@ -210,6 +213,14 @@ def _refuse_stale(run: Run, job: Job) -> None:
         )
 
 
+def _require_validation(job: Job) -> None:
+    if not any(len(job.partition.rows(c, "validation")) for c in job.sample(1, job.cohort)):
+        raise InputError(
+            "select chooses on validation data, never on test data, and the clients have none. "
+            "Add partition.validation=0.2."
+        )
+
+
 def _selectable(key: str, points: list[Point]) -> str:
     """The key as a saved configuration spells it."""
     varying = {own for point in points for own in point.choices} - {"seed", "algorithm", "preset"}
@@ -218,7 +229,7 @@ def _selectable(key: str, points: list[Point]) -> str:
         raise InputError(f"select={key} has nothing to choose from. Give {key} several values.")
     if key.lower() not in varying:
         raise unknown("key to select", key, varying)
-    return key.lower()
+    return "cohort" if key.lower() == "sample_rate" else key.lower()
 
 
 def _folder_name(point: Point) -> str:

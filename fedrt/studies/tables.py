@@ -78,6 +78,8 @@ def details(setting: Setting, metric: str) -> list[Table]:
     if setting.target is not None:
         title = f"Cost to reach {setting.target:g}% {CURVES[setting.curve].lower()}"
         note = "Up to the first tested round at or above the target."
+        if setting.curve == "accuracy" and metric == "personalized_accuracy":
+            note += " To follow personal models instead, run with eval.personal_every=1."
         tables.append(_table(title, note, setting, TO_TARGET))
     return tables + ([_searches(setting)] if setting.searches else [])
 
