@@ -1,47 +1,73 @@
 """Times decoding and reopening data, with the peak memory of each.
 
-    python benchmarks/data.py cifar10.npz [SCALE ...]
+    python benchmarks/data.py cifar10.npz [plays.txt] [--scales 1 3 10]
 
-Each scale repeats the file's examples that many times. Every measurement is a fresh process with a
-cache of its own, and its seconds include importing `fedrt.data`.
+Each scale repeats the file's content that many times. Every measurement is a fresh process, whose
+seconds include importing `fedrt.data`, and each file has a cache of its own.
 """
 
+import argparse
+import json
 import os
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
 
+RESULTS = Path(__file__).parent / "results" / "data.json"
 LOAD = """
-import re, sys, time
+import json, re, sys, time
 start = time.perf_counter()
 from fedrt.data import Source
-Source(name="file", path=sys.argv[1]).load(seed=0, regression=False)
+dataset = Source(name="file", path=sys.argv[1]).load(seed=0, regression=False)
 seconds = time.perf_counter() - start
-print(seconds, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+print(json.dumps([len(dataset.train) + len(dataset.test), seconds, peak * 1024 / 1e6]))
 """
 
 
-def measure(path: Path, cache: Path) -> str:
-    environment = os.environ | {"FEDRT_CACHE": str(cache)}
-    output = subprocess.check_output([sys.executable, "-c", LOAD, path], env=environment)
-    seconds, kibibytes = map(float, output.split())
-    return f"{seconds:.2f} s, {kibibytes / 1024:,.0f} MiB"
+def enlarge(source: Path, scale: int, target: Path) -> None:
+    if not zipfile.is_zipfile(source):
+        target.write_bytes(b"\n".join([source.read_bytes()] * scale))
+        return
+    with np.load(source) as arrays:
+        np.savez(target, **{name: np.repeat(arrays[name], scale, axis=0) for name in arrays})
 
 
-def main(source: str, *scales: str) -> None:
-    print("| Scale | File | First load | From the cache |\n|---|---|---|---|")
-    for scale in map(int, scales or (1, 3, 10)):
-        with tempfile.TemporaryDirectory() as scratch, np.load(source) as arrays:
-            path, cache = Path(scratch, "data.npz"), Path(scratch, "cache")
-            np.savez(path, **{name: np.repeat(arrays[name], scale, axis=0) for name in arrays})
-            size = path.stat().st_size / 2**20
-            print(
-                f"| {scale}x | {size:,.0f} MiB | {measure(path, cache)} | {measure(path, cache)} |"
-            )
+def measure(source: Path, scale: int) -> dict[str, object]:
+    with tempfile.TemporaryDirectory() as scratch:
+        path, cache = Path(scratch, source.name), Path(scratch, "cache")
+        enlarge(source, scale, path)
+        row: dict[str, object] = {"file": source.name, "scale": scale}
+        for load in ("first", "cached"):
+            command = [sys.executable, "-c", LOAD, str(path)]
+            output = subprocess.check_output(command, env=os.environ | {"FEDRT_CACHE": str(cache)})
+            row["examples"], seconds, megabytes = json.loads(output)
+            row |= {f"{load}_seconds": round(seconds, 2), f"{load}_peak_mb": round(megabytes)}
+        stored = sum(file.stat().st_size for file in cache.rglob("*.npy"))
+        return row | {
+            "file_mb": round(path.stat().st_size / 1e6, 1),
+            "cache_mb": round(stored / 1e6, 1),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("files", nargs="+", type=Path, help=".npz files or plays")
+    parser.add_argument("--scales", nargs="+", type=int, default=[1, 3, 10])
+    parser.add_argument("--out", type=Path, default=RESULTS)
+    options = parser.parse_args()
+    rows = []
+    for source in options.files:
+        for scale in options.scales:
+            rows.append(measure(source, scale))
+            print(", ".join(f"{key} {value}" for key, value in rows[-1].items()), flush=True)
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    options.out.write_text(json.dumps({"format_version": 1, "rows": rows}, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -18,9 +18,8 @@ SIZES = {"a": 0, "b": 1, "c": 33, "d": 33}
 def run(tmp_path):
     def run(source=None, **settings):
         out = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
-        return fedrt.run(
-            source, **{"workers": 0, "quiet": True, "rounds": 2, "out": out} | settings
-        )
+        usual = {"workers": 0, "quiet": True, "rounds": 2, "out": out}
+        return fedrt.run(source, **usual | settings)
 
     return run
 
