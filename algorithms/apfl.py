@@ -29,11 +29,16 @@ class Mix(Rule):
         torch.lerp(model.flat, self.mine.flat, self.alpha[:, None], out=self.scratch.flat)
         at_mixture = batch.forward(self.scratch.copy_(self.mine.buffers)).gradient()
         self.mine.copy_(self.scratch.buffers)
-        slope = (self.mine - model).dot(at_mixture) if self.adaptive else 0
+        slope = self.slope(model, at_mixture) if self.adaptive else 0
         at_mixture.flat.mul_(self.alpha[:, None])
         self.descend(batch, model, gradient)
         self.descend(batch, self.mine, at_mixture)
         self.alpha.sub_(batch.lr * slope).clamp_(0, 1)
+
+    def slope(self, model: Weights, at_mixture: Weights) -> Tensor:
+        """⟨v − y, g(x)⟩, worked out in the scratch space."""
+        torch.sub(self.mine.flat, model.flat, out=self.scratch.flat)
+        return self.scratch.parameters.flat.mul_(at_mixture.flat).sum(-1)
 
     def descend(self, batch: Batch, model: Weights, gradient: Weights) -> None:
         if self.shared_momentum:

@@ -16,19 +16,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from fedrt import Algorithm, Batch, Device, Each, Federation, Rule, Sum, Upload, Weights
-
-
-class Affine(Rule):
-    """Adds `slope * model + offset` to the gradient. Each client has a slope of its own."""
-
-    slope: Tensor
-    offset: Weights
-
-    def gradient(self, batch: Batch, model: Weights) -> Weights:
-        gradient = super().gradient(batch, model).add_(self.offset)
-        gradient.flat.addcmul_(model.parameters.flat, self.slope[:, None])
-        return gradient
+from fedrt import Algorithm, Device, Each, Federation, Pull, Sum, Upload, Weights
 
 
 class MTL(Algorithm):
@@ -43,7 +31,7 @@ class MTL(Algorithm):
     omega_every: PositiveInt = 1
     """Rounds between updates of a learned Ω."""
     ridge: PositiveFloat = 1e-6
-    """ε, which keeps a learned Ω finite while models are equal."""
+    """ε, which keeps a learned Ω finite while models are equal. Raise it if training diverges."""
 
     def setup(self, fed: Federation) -> None:
         everyone, count = fed.everyone(), fed.population
@@ -68,7 +56,9 @@ class MTL(Algorithm):
     async def tied(self, device: Device, own: float, others: Weights) -> Upload:
         """`own` is Ω_ii and `others` is s_i."""
         lam1 = {"fixed": 0.1, "learned": 1e-4}[self.omega] if self.lam1 is None else self.lam1
-        rule = Affine(others.flat.new_tensor(2 * (lam1 * own + self.lam2)), 2 * lam1 * others)
+        strength = 2 * (lam1 * own + self.lam2)
+        anchor = others * (-2 * lam1 / strength if strength else 0)
+        rule = Pull(anchor, strength)
         trained = await device.train(device.state.get("personal") or device.initial, rule)
         device.state["personal"] = trained.weights
         return {"update": trained.update}

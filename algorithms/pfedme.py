@@ -9,6 +9,7 @@ momentum. BatchNorm statistics come from θ's passes. A client is scored with θ
 every client in every round; it gives the same w to train the unsampled only when they are scored.
 """
 
+from dataclasses import field
 from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -19,8 +20,8 @@ from fedrt import Batch, Device, FedAvg, Federation, InputError, Pull, Upload, W
 class Moreau(Pull):
     """θ is the model in training, and y the anchor."""
 
-    inner_steps: int = 1
-    outer_lr: float = 0.0
+    inner_steps: int = field(kw_only=True)
+    outer_lr: float = field(kw_only=True)
 
     def step(self, batch: Batch, model: Weights) -> None:
         for _ in range(self.inner_steps):
@@ -58,7 +59,9 @@ class PFedMe(FedAvg):
 
     async def client(self, device: Device, model: Weights) -> Upload:
         lr = device.local.lr if self.personal_lr is None else self.personal_lr
-        rule = Moreau(model.parameters, self.lam, False, self.inner_steps, device.local.lr)
+        rule = Moreau(
+            model.parameters, self.lam, inner_steps=self.inner_steps, outer_lr=device.local.lr
+        )
         trained = await device.train(model, rule, lr=lr, momentum=0, weight_decay=self.mu)
         local = trained.weights | trained.rule.anchor
         device.local_model = trained.weights if self.eval_model == "personal" else local

@@ -171,6 +171,18 @@ def test_pruned_weights_stay_zero_and_a_weight_kept_by_one_client_is_that_client
     assert torch.equal(trained == 0, ~first.flat)
 
 
+def test_a_mask_that_moved_too_little_is_not_adopted():
+    def pruned(**options):
+        local = {"epochs": 1, "lr": 0.3}
+        run = Run("subfedavg", EAGER | options, model=convolutional, rounds=1, local=local)
+        masks = [state["mask"] for state in run.states.values()]
+        return {entry.name for mask in masks for entry, own in mask.items() if not own.all()}
+
+    assert pruned(epsilon=0.9) == set()
+    assert "2.weight" in pruned(variant="hybrid", epsilon=0.9)
+    assert pruned(variant="hybrid", channel_epsilon=0.9) == {"8.weight", "10.weight"}
+
+
 def test_fine_tuning_keeps_the_mask():
     run = Run("subfedavg", EAGER, local={"epochs": 1, "lr": 0.3}, **{"finetune.epochs": 1})
     expected = Reference(run, target=0.3)
