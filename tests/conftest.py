@@ -1,7 +1,10 @@
+import itertools
 import os
 
 import pytest
 from hypothesis import settings
+
+import fedrt
 
 # Tests run side by side, where threads would only spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -13,3 +16,14 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FEDRT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`fedrt.run`, quietly, in one process and into a new folder, unless told otherwise."""
+    folders = (tmp_path / f"run{number}" for number in itertools.count())
+
+    def train(source=None, /, **settings):
+        return fedrt.run(source, **{"workers": 0, "quiet": True, "out": next(folders)} | settings)
+
+    return train

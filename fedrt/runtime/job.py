@@ -122,6 +122,9 @@ class Job:
         found = {"the data": self.dataset.fingerprint}
         if split := getattr(config.partition, "path", None):
             found["the saved partition"] = _digest(Path(split).expanduser().read_bytes())
+        local = config.local
+        if local.schedule == "cosine" or (local.schedule == "step" and not local.decay_every):
+            found[f"rounds, on which local.schedule={local.schedule} depends"] = str(config.rounds)
         if self.fleet:
             found["the device profiles"] = _digest(repr(self.fleet.profiles).encode())
         own = [type(config.algorithm)]
