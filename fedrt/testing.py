@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import fedrt
 from fedrt.launcher.methods import choose
@@ -82,20 +82,15 @@ class Suite:
 
     def handles_batch_norm(self) -> None:
         """Running statistics are learned, and no variance turns negative."""
-        models = map(self.small.personal_model, self.small.rounds[-1]["clients"] or [0])
-        variances: list[Tensor] = [
-            tensor
-            for model in models
-            for name, tensor in model.named_buffers()
-            if name.endswith("running_var")
-        ]
+        model = self.small.personal_model(min(self.small.rounds[-1]["clients"], default=0))
+        variances = torch.cat([t for name, t in model.named_buffers() if "running_var" in name])
         _require(
-            bool((torch.cat(variances) > 0).all()),
+            bool((variances > 0).all()),
             "A BatchNorm variance is not positive. Extrapolate only `weights.parameters`, and give "
             "buffers the plain mean.",
         )
         _require(
-            bool((torch.cat(variances) != 1).any()),
+            bool((variances != 1).any()),
             "BatchNorm statistics never moved. Keep or upload the buffers with the parameters.",
         )
 
