@@ -1,0 +1,1 @@
+"""FedZoo-Bench and FedBench again, beside their published figures. reproduce.py runs it."""
