@@ -18,7 +18,7 @@ def run(
 
     `source` is a preset or a TOML file. A setting is `rounds=10`, `local={"lr": 0.1}` or
     `**{"local.lr": 0.1}`. `algorithm`, `model`, `data` and `loss` also take Python objects.
-    `on_round` is called with each round's record, in the coordinator's process.
+    `on_round` is called with each round's record, in this process (under torchrun, on rank 0).
     """
     layer = as_layer(settings)
     return Result(

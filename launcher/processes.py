@@ -1,6 +1,8 @@
 """Starts the ranks on this host, and starts them again from a checkpoint when one is lost."""
 
 import contextlib
+import dataclasses
+import json
 import multiprocessing
 import os
 import secrets
@@ -11,23 +13,45 @@ import time
 import traceback
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 import torch.distributed as dist
 
 from fedrt.base.errors import InputError, RunError
 from fedrt.launcher.lifeline import LOST, POLL_SECONDS, follow_parent, leave
+from fedrt.results.observers import Callback
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import Placement, pin, release_threads
 from fedrt.runtime.ranks import Assignment, World, coordinate, work
 from fedrt.transport.meeting import Meeting
 
 
+class Relay:
+    """Calls `on_round` in the caller's process, and only once for a round that a restart repeats.
+
+    Records come through the run folder: a rank that froze in a long message would block the pipe.
+    """
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.path, self.function = assignment.folder.path / "rounds.jsonl", assignment.on_round
+        self.last = self.position = 0
+
+    def round(self, round: int) -> None:
+        if self.function and round > self.last:
+            with self.path.open("rb") as file:
+                file.seek(self.position)
+                record = next(own for own in map(json.loads, file) if own["round"] == round)
+                self.last, self.position = round, file.tell()
+            Callback(self.function).round(record)
+
+
 def launch(job: Job, placement: Placement, assignment: Assignment) -> None:
-    limit = job.config.faults.restarts
+    limit, relay = job.config.faults.restarts, Relay(assignment)
+    assignment = dataclasses.replace(assignment, on_round=None)
     for restart in range(1, limit + 2):
-        if (cause := _attempt(job, placement, assignment)) is None:
+        relay.position = 0
+        if (cause := _attempt(job, placement, assignment, relay)) is None:
             return
         if restart <= limit:
             print(f"{cause} Restart {restart} of {limit}.", file=sys.stderr, flush=True)
@@ -37,7 +61,7 @@ def launch(job: Job, placement: Placement, assignment: Assignment) -> None:
     )
 
 
-def _attempt(job: Job, placement: Placement, assignment: Assignment) -> str | None:
+def _attempt(job: Job, placement: Placement, assignment: Assignment, relay: Relay) -> str | None:
     """Returns why the ranks must start again, or None when the run is finished."""
     # A forked rank inherits torch, the data and objects from Python. CUDA does not survive a fork.
     forks = job.config.device == "cpu" and sys.platform == "linux"
@@ -54,7 +78,7 @@ def _attempt(job: Job, placement: Placement, assignment: Assignment) -> str | No
         try:
             for process in processes:
                 process.start()
-            return _supervise(processes, reports, job.config.faults.timeout)
+            return _supervise(processes, reports, relay, job.config.faults.timeout)
         finally:
             for process in processes:
                 if process.pid:
@@ -66,6 +90,7 @@ def _attempt(job: Job, placement: Placement, assignment: Assignment) -> str | No
 def _supervise(
     processes: "list[multiprocessing.context.ForkProcess | multiprocessing.context.SpawnProcess]",
     reports: Connection,
+    relay: Relay,
     timeout: float,
 ) -> str | None:
     # Heartbeats cover a frozen rank once the ranks have met. This covers the time before.
@@ -75,6 +100,9 @@ def _supervise(
         statuses = [process.exitcode for process in processes]
         if reports.poll():
             kind, _, text = reports.recv_bytes().decode().partition(" ")
+            if kind == "round":
+                relay.round(int(text))
+                continue
             if kind == "lost":
                 return f"Rank {text} died or stopped answering."
             if kind == "finished":
@@ -112,6 +140,9 @@ def _rank(
             reporter.send_bytes(f"{kind} {text}".encode(errors="replace"))
         leave(status)
 
+    def on_round(record: dict[str, Any]) -> None:
+        reporter.send_bytes(f"round {record['round']}".encode())
+
     try:
         pin(placement.seats[rank], job.config.engine.threads or 1)
         follow_parent(parent)
@@ -121,7 +152,7 @@ def _rank(
         if rank:
             work(job, placement, world)
             leave(0)
-        coordinate(job, placement, assignment, world)
+        coordinate(job, placement, dataclasses.replace(assignment, on_round=on_round), world)
         report("finished", "", 0)
     except InputError as error:
         report("refused", error, 2)

@@ -130,7 +130,7 @@ class SimulatedDevice(Device):
         if self.budget is not None:
             left = self.budget - self.steps
             local = local.replace(steps=left if local.steps is None else min(local.steps, left))
-        labels = [self._hide_labels, *[True] * self.flip_labels]
+        labels = self._hide_labels, self.flip_labels
         return Training(model, rule, local, self._train_rows, key, only, extras, resume, *labels)
 
     @staticmethod

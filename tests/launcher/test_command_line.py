@@ -108,7 +108,13 @@ def test_a_users_own_model_loss_and_method_from_files(main, tmp_path):
 def test_the_listing_shows_parts_with_their_options(main):
     status, printed, _ = main("list")
     assert status == 0
-    for expected in ("algorithm.mu=0.001", "Li et al.", "partition.alpha", "compression=topk", "gfl1"):
+    for expected in (
+        "algorithm.mu=0.001",
+        "Li et al.",
+        "partition.alpha",
+        "compression=topk",
+        "gfl1",
+    ):
         assert expected in printed
     assert "local.lr=0.1" in main("list", "options")[1]
 

@@ -121,9 +121,31 @@ def test_a_saved_configuration_reads_back_the_same(tmp_path, words):
     assert tomllib.loads((tmp_path / "config.toml").read_text())["format_version"] == 1
 
 
-KEYS = ["rounds", "local", "local.lr", "local.lr.x", "algorithm", "algorithm.weights", "eval", "loss"]
+KEYS = [
+    "rounds",
+    "local",
+    "local.lr",
+    "local.lr.x",
+    "algorithm",
+    "algorithm.weights",
+    "eval",
+    "loss",
+]
 KEYS += ["model.head", "engine", "seed", "methods.fedavg.rounds", "devices", "attack", "out", "."]
-VALUES = ["1", "-1", "1e999", "true", "none", "[1]", "[[]]", "{a=1}", "{}", '""', "1979-05-27", "[,]"]
+VALUES = [
+    "1",
+    "-1",
+    "1e999",
+    "true",
+    "none",
+    "[1]",
+    "[[]]",
+    "{a=1}",
+    "{}",
+    '""',
+    "1979-05-27",
+    "[,]",
+]
 
 
 @given(st.lists(st.tuples(st.sampled_from(KEYS), st.sampled_from(VALUES)), min_size=1, max_size=2))

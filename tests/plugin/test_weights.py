@@ -65,4 +65,6 @@ def test_stacks_cover_the_cohort_with_nearly_equal_work(sizes, most):
     assert len(stacks) == -(-len(sizes) // most)
     assert max(map(len, stacks)) <= most
     loads = [sum(sizes[client] for client in stack) for stack in stacks]
-    assert max(loads) - min(loads) <= max(sizes) or min(map(len, stacks)) < most == max(map(len, stacks))
+    assert max(loads) - min(loads) <= max(sizes) or min(map(len, stacks)) < most == max(
+        map(len, stacks)
+    )

@@ -76,7 +76,9 @@ def test_two_processes_cannot_write_one_folder(train):
         fedrt.resume(folder, rounds=2)
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:99] + b"?" + b[100:]])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-9], lambda b: b"", lambda b: b[:99] + b"?" + b[100:]]
+)
 @pytest.mark.parametrize("rounds", [1, 2, 3, 4])
 def test_a_damaged_newest_checkpoint_is_named_and_passed_over(train, capsys, rounds, damage):
     folder = train(**STATEFUL | {"rounds": rounds}).folder
@@ -117,7 +119,9 @@ def test_store_and_checkpoints_behave_as_a_dict(rounds, capacity):
         assert Checkpoints(folder).restore(restored) == len(rounds) - 1
         for own in (store, restored):
             packets = {key.number: own.get(key) for key in own.keys("client")}
-            assert {c: (p.header, p.buffer.numpy().tobytes()) for c, p in packets.items()} == expected
+            assert {
+                c: (p.header, p.buffer.numpy().tobytes()) for c, p in packets.items()
+            } == expected
             own.close()
 
 

@@ -71,7 +71,11 @@ def sabotage(monkeypatch, step, how, marker):
 
 @pytest.mark.parametrize(
     ("step", "how"),
-    [*((step, signal.SIGKILL) for step in STEPS), ("upload", signal.SIGSTOP), ("aggregation", signal.SIGSTOP)],
+    [
+        *((step, signal.SIGKILL) for step in STEPS),
+        ("upload", signal.SIGSTOP),
+        ("aggregation", signal.SIGSTOP),
+    ],
 )
 def test_a_broken_rank_costs_no_bit(train, unbroken, monkeypatch, tmp_path, capfd, step, how):
     before = set(psutil.Process().children())
@@ -175,7 +179,12 @@ def test_result_files_are_valid_json_when_the_loss_overflows(train):
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(checkpoints, "_write", 4), (RunFolder, "append", 3), (RunFolder, "write_summary", 1), (Store, "_write_to_disk", 30)],
+    [
+        (checkpoints, "_write", 4),
+        (RunFolder, "append", 3),
+        (RunFolder, "write_summary", 1),
+        (Store, "_write_to_disk", 30),
+    ],
 )
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_failing_disk_is_named_and_nothing_is_lost(

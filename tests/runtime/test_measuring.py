@@ -52,7 +52,10 @@ class Sleeping(FedAvg):
 def test_a_sleep_in_training_is_never_booked_as_transfer(train, workers, transfer):
     # Of two workers, one gets two clients and the other waits.
     settings = constant_clients(1, 1, 1) | {"rounds": 4, "engine.stack": 1, "transfer": transfer}
-    times = [record["seconds"] for record in train(algorithm=Sleeping, workers=workers, **settings).rounds]
+    times = [
+        record["seconds"]
+        for record in train(algorithm=Sleeping, workers=workers, **settings).rounds
+    ]
     for seconds in times:
         assert seconds["compute"] + seconds["wait"] > 0.3
         assert seconds["total"] == pytest.approx(sum(seconds.values()) / 2)

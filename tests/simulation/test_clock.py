@@ -83,7 +83,11 @@ def test_overselection_keeps_the_first_to_finish(train, table):
     settings = constant_clients(1, 1, 1, 1) | {"cohort": 2, "local": ONE_STEP}
     result = train(algorithm=Numbered, devices=devices, **settings)
     (record,) = result.rounds
-    assert (final(result).item(), record["simulated_seconds"], record["discarded"]) == (3, 3, [0, 2])
+    assert (final(result).item(), record["simulated_seconds"], record["discarded"]) == (
+        3,
+        3,
+        [0, 2],
+    )
 
 
 def test_absent_devices_are_not_sampled_and_dropouts_send_nothing(train, table):
@@ -128,7 +132,10 @@ CLEAN = "name,step_seconds,up_mbit_per_s,share\nold,0.25,1.5,0.7\nnew,0.125,20,0
 def test_profiles_as_spreadsheets_save_them(tmp_path, data):
     (tmp_path / "devices.csv").write_bytes(data)
     rows = profiles.read(tmp_path / "devices.csv")
-    assert [(r.step_seconds, r.up_mbit_per_s, r.share) for r in rows] == [(0.25, 1.5, 0.7), (0.125, 20, 0.3)]
+    assert [(r.step_seconds, r.up_mbit_per_s, r.share) for r in rows] == [
+        (0.25, 1.5, 0.7),
+        (0.125, 20, 0.3),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -185,7 +192,9 @@ def test_a_buffer_of_ten_stacks_repeats_and_resumes(train, tmp_path, monkeypatch
     monkeypatch.setattr(Engine, "train", lambda e, own: sizes.append(len(own)) or original(e, own))
     result = train(**settings)
     assert sum(sizes) / sum(map(bool, sizes)) > 2
-    assert [(r["model_version"], len(r["arrivals"])) for r in result.rounds] == [(n, 10) for n in (1, 2, 3, 4)]
+    assert [(r["model_version"], len(r["arrivals"])) for r in result.rounds] == [
+        (n, 10) for n in (1, 2, 3, 4)
+    ]
     assert result.rounds[-1]["accuracy"] > 60
     times = [own["seconds"] for record in result.rounds for own in record["arrivals"]]
     assert times == sorted(times)

@@ -111,7 +111,10 @@ def test_each_code_learns_in_both_directions(train, name):
         ({"algorithm": "fedme", "compression": "topk"}, "upload models, not changes"),
         ({"algorithm": "subfedavg", "compression": "fp16"}, "bare tensor"),
         ({"transfer": "pooled", "compression": "fp16"}, "must see each upload"),
-        ({"compression": {"name": "sign", "direction": "down", "error_feedback": False}}, "destroy"),
+        (
+            {"compression": {"name": "sign", "direction": "down", "error_feedback": False}},
+            "destroy",
+        ),
     ],
 )
 def test_what_cannot_be_compressed_is_refused(train, settings, complaint):

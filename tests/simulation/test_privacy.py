@@ -37,7 +37,11 @@ def test_updates_are_clipped_count_alike_and_divide_by_the_expected_cohort(train
 
 def test_every_coordinate_shows_the_stated_noise_even_in_an_empty_round(train):
     privacy = {"name": "gaussian", "clip": 0.5, "noise_multiplier": 3}
-    settings = constant_clients(*[1] * 8) | {"model": lambda: Vector(16), "rounds": 300, "cohort": 2}
+    settings = constant_clients(*[1] * 8) | {
+        "model": lambda: Vector(16),
+        "rounds": 300,
+        "cohort": 2,
+    }
     result = train(algorithm=Constant, privacy=privacy, eval={"every": 0}, **settings)
     counts = np.array([len(record["clients"]) for record in result.rounds])
     noise = np.array([record["step"] for record in result.rounds]) - counts[:, None] * 0.125 / 2

@@ -28,7 +28,9 @@ class Points(FedAvg):
     ],
 )
 def test_rules_by_hand(train, rule, expected):
-    assert final(train(algorithm=Points, aggregation=rule, **FIVE)).tolist() == pytest.approx(expected)
+    assert final(train(algorithm=Points, aggregation=rule, **FIVE)).tolist() == pytest.approx(
+        expected
+    )
 
 
 def test_the_geometric_median_has_the_least_total_distance(train):

@@ -132,7 +132,17 @@ def test_the_page_in_chromium(make_run, runs, tmp_path):
         make_run(AWKWARD, partition__alpha=alpha)
     fedrt.report(runs).save(tmp_path / "report.html")
     (tmp_path / "probe.html").write_text(PROBE)
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update", "--disable-sync", "--allow-file-access-from-files", "--dump-dom"]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--allow-file-access-from-files",
+        "--dump-dom",
+    ]
     flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'profile'}"]
     dom = subprocess.run(

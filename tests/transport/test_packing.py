@@ -10,7 +10,15 @@ from fedrt import Mixture, Weights
 from fedrt.transport.packing import Packet, pack, unpack
 
 MODEL = Weights.of(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)))
-DTYPES = [torch.bool, torch.uint8, torch.int16, torch.int64, torch.half, torch.bfloat16, torch.double]
+DTYPES = [
+    torch.bool,
+    torch.uint8,
+    torch.int16,
+    torch.int64,
+    torch.half,
+    torch.bfloat16,
+    torch.double,
+]
 
 
 @st.composite
