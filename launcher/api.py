@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrt.base.options import Part
+from fedrt.launcher import torchrun
 from fedrt.launcher.configure import PARTS, SECTIONS
 from fedrt.launcher.result import Result
 from fedrt.launcher.settings import Layer, flatten, read_source
@@ -20,10 +21,9 @@ def run(
     `**{"local.lr": 0.1}`. `algorithm`, `model`, `data` and `loss` also take Python objects.
     `on_round` is called with each round's record, in this process (under torchrun, on rank 0).
     """
-    layer = as_layer(settings)
-    return Result(
-        start([read_source(source) if source else {}, layer], on_round), objects_in(layer)
-    )
+    with torchrun.together():
+        layers = [read_source(source) if source else {}, as_layer(settings)]
+    return Result(start(layers, on_round), objects_in(layers[1]))
 
 
 def resume(

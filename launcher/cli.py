@@ -59,6 +59,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         follow_parent(os.getppid())
+        # A rank that torchrun has forked inherits torchrun's own handler.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     # As under `python -m`, `package.module:Name` may be in the working directory.
     sys.path.append("")
     try:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedrt.base.errors import InputError
+from fedrt.launcher import torchrun
 from fedrt.launcher.listing import print_listing
 from fedrt.launcher.prepare import load_job
 from fedrt.launcher.result import Result
@@ -13,8 +14,10 @@ from fedrt.results.folder import RunFolder, save_module
 
 
 def run_command(words: list[str]) -> None:
-    source, layer = parse_words(words)
-    start([read_source(source) if source else {}, layer])
+    with torchrun.together():
+        source, layer = parse_words(words)
+        layers = [read_source(source) if source else {}, layer]
+    start(layers)
 
 
 def resume_command(words: list[str]) -> None:

@@ -92,7 +92,8 @@ def read_toml(path: Path) -> dict[str, Any]:
             "Put a Windows path between single quotes, or use forward slashes."
         )
     try:
-        return _parse(text)
+        # With a last line break, an error there has a line number too.
+        return _parse(f"{text}\n")
     except ValueError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Text needs straight quotes, as in "

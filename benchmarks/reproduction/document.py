@@ -70,7 +70,8 @@ def _claims(results: Results) -> Iterator[str]:
     tally = (f"{counts[own]} {own}" for own in (claims.HELD, claims.NOT_HELD, claims.NOT_RUN))
     yield (
         f"Of the {len(verdicts)} claims: {', '.join(tally)}. Claims 1 to 11 are FedZoo-Bench's, "
-        "and the rest FedBench's.\nA claim is held when all of its parts are, and not held when any "
+        "and the rest FedBench's.\nA claim is held when all of its parts are, and not held "
+        "when any "
         "part that was run is not.\nOnly claims 15 and 16 go by runs that were cut down."
     )
     rows = [[str(n), own.claim, own.status] for n, own in enumerate(verdicts, 1)]

@@ -24,7 +24,8 @@ from fedrt.plugin.weights import Weights
 if TYPE_CHECKING:
     from fedrt.engine.engine import Engine
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 HOOKS = ("batches", "loss", "gradient", "step")
 # Fewer examples than this do not repay starting a thread.
 SMALLEST_SHARE = 500

@@ -5,6 +5,8 @@ and inside a CUDA graph.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,7 +53,7 @@ def _noise(length: int, device: torch.device) -> Tensor:
     return torch.from_numpy(bits).to(device)
 
 
-DROPOUTS = {
+DROPOUTS: dict[Any, Callable[..., Tensor]] = {
     functional.dropout: dropout,
     functional.dropout1d: functools.partial(dropout, by_channel=True),
     functional.dropout2d: functools.partial(dropout, by_channel=True),

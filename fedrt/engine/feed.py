@@ -102,7 +102,7 @@ class Feed:
 
     def _read(self, rows: Rows | slice) -> tuple[Tensor, Tensor]:
         stored, labels = (
-            torch.from_numpy(np.require(array[rows], requirements="CW")).to(self.device)
+            torch.from_numpy(np.require(array[rows], requirements=["C", "W"])).to(self.device)
             for array in (self.examples.inputs, self.examples.labels)
         )
         return stored, labels.to(self.dtype) if labels.is_floating_point() else labels

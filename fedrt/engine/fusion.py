@@ -225,13 +225,13 @@ class _Fused:
 
     def _operate(self, context: Context, values: Tensor, tensors: list[Tensor]) -> Tensor:
         for layer in self.layers:
-            weights = [tensors.pop(0) for _ in layer.spans]
+            weight, bias = tensors.pop(0), None if layer.bias_at is None else tensors.pop(0)
             if isinstance(layer, Convolution):
                 values = operators.conv2d(
-                    context, values, *weights, padding=layer.padding, pool=layer.pool
+                    context, values, weight, bias, padding=layer.padding, pool=layer.pool
                 )
             else:
-                values = operators.linear(context, values.flatten(1), *weights)
+                values = operators.linear(context, values.flatten(1), weight, bias)
             values = values.relu() if layer.relu else values
         return values
 

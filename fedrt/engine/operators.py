@@ -125,14 +125,14 @@ def _normalise_real_rows(
 
 
 def _clients_to_channels(context: Context, batch: Tensor) -> Tensor:
-    by_client = batch.unflatten(0, (context.clients, -1))
+    by_client = torch.unflatten(batch, 0, (context.clients, -1))
     if _channels_last(batch):
         return by_client.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
     return by_client.transpose(0, 1).flatten(1, 2)
 
 
 def _channels_to_clients(context: Context, batch: Tensor) -> Tensor:
-    by_client = batch.unflatten(1, (context.clients, -1))
+    by_client = torch.unflatten(batch, 1, (context.clients, -1))
     if _channels_last(batch):
         return by_client.permute(1, 0, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
     return by_client.transpose(0, 1).flatten(0, 1).contiguous()

@@ -54,7 +54,7 @@ class Sequential:
 
 
 class _SharedSemantics(TorchFunctionMode):
-    """Gives the module what a stack has: keyed dropout, lone examples in BatchNorm, and features."""
+    """Gives the module what a stack has: keyed dropout, lone examples in BatchNorm, features."""
 
     def __init__(self, context: Context) -> None:
         super().__init__()

@@ -66,7 +66,8 @@ class Training:
         memory = tuple((name, *own) for name, own in self.progress["memory"].items())
         operands = tuple(map(_kind, (self.only, *self.operands.values())))
         local = tuple(value for name, value in self.local if name != "steps")
-        return type(self.rule), local, operands, extras, memory, self.hide_labels, self.flip_labels
+        rule: object = type(self.rule)
+        return rule, local, operands, extras, memory, self.hide_labels, self.flip_labels
 
     def relabel(self, table: Table, classes: int) -> Table:
         if self.hide_labels:

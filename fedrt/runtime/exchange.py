@@ -42,9 +42,9 @@ class Outcome:
     @staticmethod
     def thaw(frozen: list[Any]) -> "Outcome":
         text, upload, state = frozen
-        client, report, *headers = json.loads(text)
+        client, report, sent, kept = json.loads(text)
         # Copies, since a view into a checkpoint is not aligned for its values.
-        return Outcome(client, report, *map(Packet, headers, [upload.clone(), state.clone()]))
+        return Outcome(client, report, Packet(sent, upload.clone()), Packet(kept, state.clone()))
 
 
 class Exchange:

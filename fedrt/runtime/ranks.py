@@ -1,7 +1,6 @@
 """What each process does from start to end, however it was launched."""
 
 import contextlib
-import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ from fedrt.runtime.job import Job
 from fedrt.runtime.ledger import Ledger
 from fedrt.runtime.placement import Placement, repeatable
 from fedrt.runtime.pool import Links, Pool
-from fedrt.runtime.store import Store
+from fedrt.runtime.store import SpillError, Store
 from fedrt.runtime.worker import Worker
 from fedrt.transport.control import Hub, Spoke
 from fedrt.transport.link import announcement, expect, send_buffers
@@ -187,7 +186,7 @@ def _introduce(job: Job, placement: Placement) -> list[str]:
 def _disk_errors(folder: RunFolder) -> Iterator[None]:
     try:
         yield
-    except (OSError, sqlite3.OperationalError) as error:
+    except (OSError, SpillError) as error:
         raise RunError(
             f"Cannot write to {folder.path}: {getattr(error, 'strerror', None) or error}. "
             f"Once that is mended, go on with: {folder.resume_command}"

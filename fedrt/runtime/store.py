@@ -10,12 +10,17 @@ import msgpack
 import numpy as np
 import torch
 
+from fedrt.base.errors import RunError
 from fedrt.transport.packing import NOTHING, Packet
 
 # SQLite takes no value past 1 GB.
 PIECE = 256 * 2**20
 # Roughly what Python spends on an entry besides its header and its buffer.
 OVERHEAD = 300
+
+
+class SpillError(RunError):
+    """The disk has failed. It passes through a method's code, which must not get the blame."""
 
 
 class Key(NamedTuple):
@@ -67,7 +72,10 @@ class Store:
         self._cached += entry.size + OVERHEAD
         while self._cached > self.capacity:
             oldest = next(iter(self._cache))
-            self._write_to_disk(oldest, self._cache[oldest])
+            try:
+                self._write_to_disk(oldest, self._cache[oldest])
+            except (OSError, sqlite3.OperationalError) as error:
+                raise SpillError(getattr(error, "strerror", None) or error) from error
             self._forget(oldest)
 
     def read(self, key: Key) -> Entry | None:

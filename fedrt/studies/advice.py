@@ -12,6 +12,7 @@ from fedrt.data.catalog import SETS
 from fedrt.launcher.settings import Layer, read_source
 from fedrt.studies.comparison import Row
 from fedrt.studies.figures import MEASURES, VALIDATION
+from fedrt.studies.grid import Axes
 from fedrt.studies.recipe import Advice, Approach, Situation, level_of, look_up
 from fedrt.studies.tables import number
 
@@ -111,7 +112,8 @@ def from_runs(source: str | Path | None, layer: Layer) -> Advice:
     if any(key.lower().startswith("algorithm") for key in layer):
         raise InputError("advise runs FedAvg, FedAvg+FT and Local. Leave out algorithm.")
     config = configure([read_source(source) if source else {}, layer])
-    axes = {key: [value] for key, value in layer.items() if key != "quiet"} | {
+    axes: Axes = {key: [value] for key, value in layer.items() if key != "quiet"}
+    axes |= {
         "algorithm": ["fedavg+ft", "local"],
         "seed": list(range(config.seed, config.seed + SEEDS)),
         "partition.validation": [config.partition.validation or VALIDATION_SHARE],

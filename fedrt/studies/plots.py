@@ -88,7 +88,7 @@ class Plotter:
                         shift = 0.6 * (
                             (self.labels.index(row.label) + 0.5) / len(self.labels) - 0.5
                         )
-                        style = self._style(row.label) | {"linestyle": "", "linewidth": 1}
+                        style = self._style(row.label, linestyle="", linewidth=1)
                         axes.errorbar(spread.mean, place + shift, xerr=spread.std, **style)
                 if place % 2 == 0:
                     axes.axhspan(place - 0.5, place + 0.5, color="#F3F4F6", zorder=0)
@@ -150,8 +150,9 @@ class Plotter:
         curves = [entry.curve(kind) for entry in row.entries]
         values = np.array([[curve[index] for index in indices] for curve in curves])
         spent = np.mean([np.take(entry.clocks[clock], indices) for entry in row.entries], axis=0)
-        mean, std, style = values.mean(axis=0), values.std(axis=0), self._style(row.label)
-        axes.plot(spent, mean, **style | ({"marker": ""} if len(indices) > 1 else {}))
+        mean, std = values.mean(axis=0), values.std(axis=0)
+        style = self._style(row.label, marker="") if len(indices) > 1 else self._style(row.label)
+        axes.plot(spent, mean, **style)
         axes.fill_between(spent, mean - std, mean + std, color=style["color"], alpha=0.13, lw=0)
         return float(spent[-1])
 
@@ -181,7 +182,7 @@ class Plotter:
         note = "A dot is one client under one seed. Boxes mark the quartiles and the median."
         return Plot(f"Per-client {name}", note, figure)
 
-    def _style(self, label: str) -> dict[str, Any]:
+    def _style(self, label: str, **changes: Any) -> dict[str, Any]:
         # Neighbours differ in dashes too, so that curves that coincide both show.
         index = self.labels.index(label)
         return {
@@ -190,10 +191,10 @@ class Plotter:
             "marker": MARKERS[index % len(MARKERS)],
             "markersize": 4.5,
             "linewidth": 1.5,
-        }
+        } | changes
 
     def _legend(self, figure: Figure, labels: Sequence[str], **style: str) -> None:
-        handles = [Line2D([], [], **self._style(label) | style) for label in labels[:MAX_ROWS]]
+        handles = [Line2D([], [], **self._style(label, **style)) for label in labels[:MAX_ROWS]]
         names = [_short(label) for label in labels[:MAX_ROWS]]
         columns = max(110 // (max(map(len, names)) + 7), 1)
         figure.legend(handles, names, loc="outside upper center", ncols=columns)

@@ -111,5 +111,5 @@ def test_a_split_saved_by_the_command_gives_another_run_the_same_clients(run, tm
     assert loaded[0].summary["model_sha256"] == drawn.summary["model_sha256"]
     for column in ("train_size", "test_size"):
         assert [row[column] for row in loaded[1].clients] == [row[column] for row in drawn.clients]
-    again = run(loaded[1].folder / "config.toml")
+    again = run(loaded[1].folder / "config.toml", rounds=1)
     assert again.summary["model_sha256"] == loaded[1].summary["model_sha256"]

@@ -63,7 +63,7 @@ def test_with_no_options_it_learns_the_digits_across_processes(tmp_path):
         ("run model=missing.py:Net", "missing.py"),
         ("run loss=hinge", "Unknown loss"),
         ("run cohort=11", "cohort=11 is more than the 10 clients"),
-        ("run clients=100000", "clients"),
+        ("run clients=100000000", "partition=resample"),
         ("run algorithm=fedbn model=mlp", "has none"),
         ("run devices=missing.csv", "missing.csv"),
         ("run out=/dev/null/run", "Cannot make"),

@@ -30,7 +30,7 @@ def test_resuming_on_other_workers_gives_the_same_bits(train, tmp_path, every):
     settings = STATEFUL | {"checkpoint": {"every": every}}
     with pytest.raises(RunError):
         train(out=tmp_path / "out", on_round=stop_after(3), **settings)
-    with pytest.raises(InputError, match="is unfinished. To go on: fedrt resume"):
+    with pytest.raises(InputError, match=r"is unfinished. To go on: fedrt resume"):
         fedrt.load(tmp_path / "out").summary  # noqa: B018
     resumed, unbroken = fedrt.resume(tmp_path / "out", workers=3, quiet=True), train(**settings)
     assert hashes(resumed) == hashes(unbroken)
@@ -41,7 +41,7 @@ def test_a_finished_run_is_extended_but_not_shortened_or_changed(train):
     folder = train(**STATEFUL | {"rounds": 3}).folder
     with pytest.raises(InputError, match="has done 3 rounds"):
         fedrt.resume(folder, rounds=2)
-    with pytest.raises(InputError, match="cannot go on with another local.lr"):
+    with pytest.raises(InputError, match=r"cannot go on with another local.lr"):
         fedrt.resume(folder, local={"lr": 1})
     assert fedrt.load(folder).summary["rounds"] == 3
     assert hashes(fedrt.resume(folder, rounds=5, quiet=True)) == hashes(train(**STATEFUL))
@@ -49,7 +49,7 @@ def test_a_finished_run_is_extended_but_not_shortened_or_changed(train):
 
 def test_a_run_whose_schedule_depends_on_its_length_keeps_its_past(train):
     settings = STATEFUL | {"rounds": 3, "local": {"schedule": "cosine"}}
-    with pytest.raises(InputError, match="local.schedule"):
+    with pytest.raises(InputError, match=r"local.schedule"):
         fedrt.resume(train(**settings).folder, rounds=5)
 
 
@@ -64,7 +64,7 @@ def test_changed_data_or_code_is_refused_unless_forced(train, tmp_path):
     with pytest.raises(InputError, match="has changed: the data\\. "):
         fedrt.resume(folder, rounds=2)
     plugin.write_text(plugin.read_text() + "# edited\n")
-    with pytest.raises(InputError, match="the data, the code in mine.py.*force=true"):
+    with pytest.raises(InputError, match=r"the data, the code in mine.py.*force=true"):
         fedrt.resume(folder, rounds=2)
     assert len(fedrt.load(folder).rounds) == fedrt.load(folder).config["rounds"] == 1
     assert len(fedrt.resume(folder, rounds=2, force=True, quiet=True).rounds) == 2

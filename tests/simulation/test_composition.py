@@ -14,6 +14,9 @@ TROUBLE = {
 def test_every_method_runs_with_dropouts_deadlines_and_codes(train, name):
     settings = {"algorithm": name, "model": "fedrt.testing:Network", "rounds": 3, "cohort": 5}
     settings |= {"local": {"batch_size": 64}, "eval": {"clients": 2}} | TROUBLE
+    if name == "fedasync":
+        # Its round is a single upload.
+        settings["rounds"] = 15
     if name == "subfedavg":
         with pytest.raises(InputError, match="bare tensor"):
             train(**settings)

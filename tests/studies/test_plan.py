@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from fedrt import InputError
 from fedrt.studies.grid import SWEEPS, Grid, split_values
 from fedrt.studies.plan import plan
+from fedrt.studies.running import Sweep
 
 
 def configs(*words, source=None):
@@ -168,7 +169,7 @@ SIZES = {
 
 @pytest.mark.parametrize("name", SWEEPS)
 def test_named_sweeps_have_the_papers_sizes(name):
-    assert len(configs("seed=0", source=name)) == SIZES[name]
+    assert len(Sweep.of(name, {"seed": [0]}).points) == SIZES[name]
 
 
 def test_named_sweeps_keep_the_presets_settings_for_each_method():

@@ -278,9 +278,10 @@ def test_bad_words_are_refused(fedrt_command, make_run, words, message):
 
 def test_report_advise_and_help_do_not_import_torch(make_run, runs):
     make_run()
+    commands = [["--help"], ["sweep"], ["advise", "gfl1"], ["report", str(runs)]]
     script = (
         "import sys\nfrom fedrt.launcher.cli import main\n"
-        f"for sys.argv[1:] in (['--help'], ['sweep'], ['advise', 'gfl1'], ['report', {str(runs)!r}]):\n"
+        f"for sys.argv[1:] in {commands!r}:\n"
         "    main()\n"
         "import fedrt.studies.page\nassert 'torch' not in sys.modules"
     )

@@ -123,7 +123,7 @@ def test_ranks_are_forked_from_the_sweeps_own_process(fragile, tmp_path, monkeyp
         (["cohort=2,5"], "cohort=5 is more than"),
         (["model=linear,lenet5"], "model=lenet5"),
         (["local.lr=0.1,0.2", "select=local.lr"], "partition.validation=0.2"),
-        (["local.lr=0.1,0.2", "select=lr"], "Did you mean 'local.lr'"),
+        (["local.lr=0.1,0.2", "select=lr"], "Choose from: local.lr"),
         (["seed=0,", "1"], "without spaces"),
     ],
 )

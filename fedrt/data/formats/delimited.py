@@ -30,7 +30,13 @@ _UNSEEN = " \t\r\n\xa0\u202f\ufeff\u200b\x1a"
 
 def read_cells(path: Path, key: str) -> tuple[str, Array, dict[str, Array]]:
     """The separator, the rows' line numbers and the columns of a table whose header has `key`."""
-    header = _find_header(path, key)
+    with open_text(path) as file:
+        top = [tables.loose(text) for text in _tidy(list(itertools.islice(file, MAX_TITLE_LINES)))]
+    if tables.loose(key) in top:
+        # One column has no separator to find, and its cells may have decimal commas.
+        header = _Header("\t", top.index(tables.loose(key)) + 1, [key], 1)
+    else:
+        header = _find_header(path, key)
     lines, columns = _columns(path, header)
     stripped = {name: np.strings.strip(own, _UNSEEN) for name, own in columns.items() if name}
     return header.separator, lines, stripped

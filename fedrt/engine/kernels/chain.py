@@ -33,7 +33,7 @@ def follows(before: Layer, after: Layer) -> bool:
 
 
 class Chain:
-    """Weights are flat, as [clients, size]. `frozen` has a bit for each layer that does not learn."""
+    """Weights are flat, as [clients, size]. `frozen` has a bit for each layer that stays put."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         if len(layers) > DEEPEST or not all(map(follows, layers, layers[1:])):
@@ -73,7 +73,7 @@ class Chain:
         propagate: bool,
         frozen: int = 0,
     ) -> Tensor | None:
-        """Fills the layers' part of `by_weights`, and returns the inputs' gradient if `propagate`."""
+        """Fills the layers' part of `by_weights`. Returns the inputs' gradient if `propagate`."""
         inputs, saved = kept
         weights = weights[:, : by_weights.shape[1]]
         by_inputs = torch.empty_like(inputs) if propagate else None

@@ -1,4 +1,4 @@
-"""The structs of layer.h and chain.c. They hold bare addresses, so their arrays must outlive them."""
+"""The structs of layer.h and chain.c. They hold bare addresses: their arrays must outlive them."""
 
 from ctypes import POINTER, Structure, c_float, c_long, c_void_p
 from typing import Any
