@@ -4,8 +4,9 @@
 
 The workload is `gfl1`'s cohort on random images: LeNet-5, 10 clients of 500 training examples,
 batches of 10 and momentum 0.9, but 2 epochs. It runs in one process on one thread, without
-evaluation. A figure is the quicker of rounds 2 and 3, and FedAvg is timed again before every few
-methods. LeNet-5 has no BatchNorm, so FedBN and its FedAvg use `mlp_bn`.
+evaluation. A figure is the quickest of rounds 2 to 4, and FedAvg is timed again beside each method.
+LeNet-5 has no BatchNorm, so FedBN and its FedAvg use `mlp_bn`. `stepwise` is FedAvg with a rule of
+its own that changes nothing, which shows the price of leaving the one-call short cut.
 """
 
 import sys
@@ -18,7 +19,6 @@ from fedrt.data import Dataset, Examples
 from fedrt.launcher.methods import BUILT_IN
 
 CLIENTS, TRAINING, VALIDATION, UNLABELLED, EPOCHS = 10, 500, 125, 500, 2
-RETIME_EVERY = 6
 
 # FedAvg's round is 1. A forward pass alone counts as a third of a forward and backward pass.
 EPOCH = 1 / EPOCHS
@@ -45,6 +45,16 @@ SETTINGS = {
 }
 
 
+class Unchanged(fedrt.Rule):
+    def loss(self, batch, output):
+        return output.loss
+
+
+class Stepwise(fedrt.FedAvg):
+    async def train(self, device, model):
+        return await device.train(model, Unchanged())
+
+
 def random_images() -> Dataset:
     random, count = np.random.default_rng(0), CLIENTS * (TRAINING + VALIDATION) + UNLABELLED
     images = random.integers(0, 256, (count, 3, 32, 32), np.uint8)
@@ -56,12 +66,12 @@ def measure(data: Dataset, method: str, model: str = "lenet5", **own: object) ->
     """A round's seconds and payload bytes."""
     with tempfile.TemporaryDirectory() as out:
         rounds = fedrt.run(
-            algorithm=method,
+            algorithm=Stepwise if method == "stepwise" else method,
             data=data,
             model=model,
             clients=CLIENTS,
             partition={"unlabelled": UNLABELLED, "validation": 0.2},
-            rounds=3,
+            rounds=4,
             local={"epochs": EPOCHS, "batch_size": 10, "lr": 0.01, "momentum": 0.9},
             eval={"every": 0, "clients": 0},
             checkpoint={"every": 0},
@@ -76,17 +86,17 @@ def measure(data: Dataset, method: str, model: str = "lenet5", **own: object) ->
 
 
 def main(methods: list[str]) -> None:
-    data, usual = random_images(), (0.0, 0)
-    print("| Method | Seconds | FedAvg's | Ratio | Passes | Ratio / passes | Megabytes | Ratio |")
-    print("|---" * 8 + "|")
-    for index, method in enumerate(methods or [name for name in BUILT_IN if name != "fedavg"]):
+    # A round of FedAsync is a single client's.
+    methods = methods or ["stepwise", *(m for m in BUILT_IN if m not in ("fedavg", "fedasync"))]
+    data = random_images()
+    print("| Method | Seconds | Against FedAvg | Passes | Cost a pass | MB | Against FedAvg |")
+    print("|---" * 7 + "|")
+    for method in methods:
         settings = SETTINGS.get(method, {})
-        if index % RETIME_EVERY == 0:
-            usual = measure(data, "fedavg")
-        base = measure(data, "fedavg", **settings) if "model" in settings else usual
+        usual = measure(data, "fedavg", settings.get("model", "lenet5"))
         seconds, payload = measure(data, method, **settings)
-        ratio, passes = seconds / base[0], PASSES.get(method, 1)
-        figures = seconds, base[0], ratio, passes, ratio / passes, payload / 1e6, payload / base[1]
+        ratio, passes = seconds / usual[0], PASSES.get(method, 1)
+        figures = seconds, ratio, passes, ratio / passes, payload / 1e6, payload / usual[1]
         print(f"| `{method}` |", *(f"{figure:.2f} |" for figure in figures), flush=True)
 
 

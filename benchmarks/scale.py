@@ -22,11 +22,13 @@ from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
 
 from fedrt import run
+from fedrt.results.folder import RunFolder
 from fedrt.results.hardware import describe_hardware
 
 RESULTS = Path(__file__).parent / "results" / "scale"
@@ -75,7 +77,8 @@ def _run(settings: Row, cores: list[int] | None, every: int) -> Measured:
     with tempfile.TemporaryDirectory() as scratch:
         log, launcher, called = Path(scratch, "probes"), psutil.Process(), time.time()
 
-        def probe(record: Row) -> None:
+        def probe(folder: RunFolder, record: Row) -> None:
+            """Runs in the coordinator, between two rounds."""
             if record["round"] > 1 and record["round"] % every:
                 return
             own = psutil.Process()
@@ -87,8 +90,9 @@ def _run(settings: Row, cores: list[int] | None, every: int) -> Measured:
                 print(json.dumps(record | {"clients": len(record["clients"])}), file=file)
 
         options = {key: value for key, value in settings.items() if key != "preset"}
-        options |= {"on_round": probe, "quiet": True, "out": Path(scratch, "run")}
-        summary = run(settings.get("preset"), **options).summary
+        options |= {"quiet": True, "out": Path(scratch, "run")}
+        with mock.patch.object(RunFolder, "append", probe):
+            summary = run(settings.get("preset"), **options).summary
         rounds = [json.loads(line) for line in log.read_text().splitlines()]
     whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     peak = max(resource.getrusage(who).ru_maxrss for who in whose) * 1024 / 1e6

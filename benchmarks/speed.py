@@ -67,7 +67,7 @@ WORKLOADS = {
     "resnet9": Workload(
         "cifar10",
         TINY | {"model": "resnet9", "clients": 1000, "cohort": 2, "rounds": 3},
-        test_size=50,
+        test_size=250,
     ),
 }
 
@@ -156,13 +156,16 @@ def memory_of_torch():
 
 
 def matmul_rate(device):
-    """Floating-point operations a second in a large float32 product, at best."""
+    """Floating-point operations a second in a large float32 product, at best.
+
+    On a CPU, NumPy's BLAS is tried too: PyTorch's is far from the limit on some processors.
+    """
     torch.set_num_threads(CORES)
-    side = 8192 if device == "cuda" else 1536
+    side = 8192 if device == "cuda" else 2048
     square, seconds = torch.rand(side, side, device=device), []
-    for _ in range(10):
+    for own in [square] * 10 + ([square.numpy()] * 10 if device == "cpu" else []):
         start = time.perf_counter()
-        (square @ square)[0, 0].item()
+        (own @ own)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * side**3 / min(seconds)
 

@@ -7,6 +7,10 @@ from fedrt.engine.options import EngineOptions
 
 # A stack should stay in a CPU's cache; on a GPU it only has to fit.
 STACK_WEIGHTS = {"cpu": 1_000_000, "cuda": 200_000_000}
+# A chain of kernels takes its clients one by one, so a larger stack only saves messages and Python.
+CHAIN_WEIGHTS = 6_000_000
+# However small the model, every client in a stack brings its own batches and state.
+MOST_CLIENTS = 256
 
 
 def choose(
@@ -22,7 +26,9 @@ def choose(
         notes.append(f"Training runs on PyTorch's slower operators, because {reason}.")
     stack = 1
     if architecture.stacks:
-        largest = max(STACK_WEIGHTS[device] // architecture.layout.size, 1)
+        chained = on_cpu and architecture.chain(training=True)
+        room = CHAIN_WEIGHTS if chained else STACK_WEIGHTS[device]
+        largest = min(max(room // architecture.layout.size, 1), MOST_CLIENTS)
         # The same number of equal stacks for every worker.
         stack = math.ceil(cohort / (workers * math.ceil(cohort / workers / largest)))
     chosen = EngineOptions(

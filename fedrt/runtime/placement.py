@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 # glibc's mallopt parameters.
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ def pin(seat: Seat, threads: int) -> None:
     # A step frees and allocates the same megabytes again; returning them costs a fault a page.
     with contextlib.suppress(AttributeError, OSError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, 2**30)
 
 
 def release_threads() -> None:
