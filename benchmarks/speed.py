@@ -51,7 +51,7 @@ WORKLOADS = {
     "gfl1": Workload(
         "cifar10",
         SGD
-        | {"model": "lenet5", "model.init": "fedzoo", "clients": 100, "cohort": 10, "rounds": 3}
+        | {"model": "lenet5", "model.init": "fedzoo", "clients": 100, "cohort": 10, "rounds": 4}
         | {"partition": "label_skew", "partition.classes": 8, "local.epochs": 5},
         flower=True,
     ),
