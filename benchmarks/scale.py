@@ -113,8 +113,8 @@ def _usage(processes: list[psutil.Process]) -> Row:
 def _scrape(port: int) -> None:
     connection = HTTPConnection("127.0.0.1", port)
     connection.request("GET", "/metrics")
-    if b"fedrt_round " not in connection.getresponse().read():
-        raise RuntimeError("The metrics page has no round.")
+    if b"fedrt_planned_rounds " not in connection.getresponse().read():
+        raise RuntimeError("The metrics page is empty.")
     connection.close()
 
 
@@ -199,7 +199,7 @@ def workers() -> list[Row]:
         "two separate runs, a core each": [(one, [first]), (one, [second])],
     }
     rows = []
-    for repeat in (1, 2, 3):
+    for repeat in range(1, 8):
         for name, runs in ways.items():
             rate = sum(1 / own.typical("seconds", "total") for own in measure_together(runs))
             rows.append({"series": name, "repeat": repeat, "rounds_a_second": rate})

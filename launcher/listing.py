@@ -59,7 +59,7 @@ def _all_options() -> Iterator[str]:
             yield _line(key, field)
             continue
         if name := SECTIONS[key].model_fields.get("name"):
-            yield _line(key, name)
+            yield _line(key, name, field.description)
         yield from _options(SECTIONS[key], f"{key}.", Part)
 
 

@@ -22,6 +22,7 @@ class Local(Options):
     momentum: float = Field(0.0, ge=0, lt=1)
     """SGD's momentum."""
     weight_decay: float = Field(0.0, ge=0)
+    """As in PyTorch's optimizers: added to the gradient, but decoupled under `adamw`."""
     clip: float | None = Field(None, gt=0)
     """The largest norm of a step's gradient."""
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"

@@ -78,10 +78,15 @@ class FaultOptions(Options):
 
 class Config(Options):
     format_version: Literal[1] = 1
+    """The version of the configuration's format."""
     algorithm: SerializeAsAny[Algorithm]
+    """A method's name, `file.py:Class` or `package.module:Class`. By default `fedavg`."""
     data: SerializeAsAny[Source]
+    """A dataset's name, or `file.py:name`. By default `data.path`, or else `digits`."""
     model: SerializeAsAny[Model]
+    """A model's name, `torchvision:NAME` or `file.py:Net`. By default one that suits the data."""
     partition: SerializeAsAny[Partitioner]
+    """How the data is divided. By default `natural` if it has clients, or else `iid`."""
     clients: int | None = Field(None, ge=1)
     """The population: by default the data's own clients, or else 10."""
     cohort: int | None = Field(None, ge=1)
@@ -89,7 +94,9 @@ class Config(Options):
     sample_rate: float | None = Field(None, gt=0, le=1)
     """The share of the clients in a round: by default all."""
     rounds: int = Field(30, ge=1)
+    """The number of rounds to train for."""
     seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the partition, the initial model, the cohorts and every batch."""
     local: Local = Local()
     loss: Any = "cross_entropy"
     """`cross_entropy`, `mse`, or `file.py:name` for a function of outputs and labels."""
@@ -98,14 +105,21 @@ class Config(Options):
     eval: EvaluationOptions = EvaluationOptions()
     finetune: FinetuneOptions = FinetuneOptions()
     devices: SerializeAsAny[Devices] = Devices()
+    """Simulated devices and links: a built-in profile, or a CSV file."""
     compression: SerializeAsAny[Compression] = Compression()
+    """A lossy code for the weights that travel."""
     privacy: SerializeAsAny[Privacy] = Privacy()
+    """Client-level differential privacy."""
     aggregation: SerializeAsAny[Aggregation] = Aggregation()
+    """A robust rule in place of the method's mean."""
     attack: SerializeAsAny[Attack] = Attack()
+    """What faulty clients do."""
     workers: int | None = Field(None, ge=0, le=4096)
     """Worker processes: by default one a GPU or core. With 0, all runs in one process."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where workers train. `auto` takes GPUs if there are any."""
     engine: EngineOptions = EngineOptions()
+    """`auto` stacks clients whenever the model allows it."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """`bf16` runs forward and backward passes under autocast. Weights stay float32."""
     transfer: Literal["per_client", "pooled"] = "per_client"
