@@ -66,6 +66,8 @@ class FedMe(Algorithm):
 
     def server(self, fed: Federation) -> None:
         models = {i: fed.state["models"].get(i) or self.fresh(fed, i) for i in fed.sample()}
+        if len(models) < 2:
+            return
         group, random, pairs = self.group(fed, models), fed.random("partners"), {}
         for i in models:
             others = [j for j in models if j != i]

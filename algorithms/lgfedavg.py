@@ -19,8 +19,9 @@ from fedrt.algorithms.fedper import FedPer
 class LGFedAvg(FedPer):
     """FedAvg on the head, while each client keeps a body of its own."""
 
-    warmup_rounds: NonNegativeInt | None = None
-    """Rounds of plain FedAvg first: by default a fifth of the run. Both benchmarks have none."""
+    warmup_rounds: NonNegativeInt = 1
+    """Rounds of plain FedAvg first. The paper starts from a well-trained model, so raise it to
+    follow that. Both benchmarks have none."""
     newcomer_ensemble: bool = False
     """Newcomers mix all trained clients' models, as in the paper, but by probability, not logit."""
 
@@ -28,16 +29,15 @@ class LGFedAvg(FedPer):
         return model.head
 
     def setup(self, fed: Federation) -> None:
-        warmup = fed.rounds // 5 if self.warmup_rounds is None else self.warmup_rounds
-        if warmup >= fed.rounds:
+        if self.warmup_rounds >= max(fed.rounds, 2):
             raise InputError(
-                f"algorithm.warmup_rounds={warmup} makes all {fed.rounds} rounds plain FedAvg. "
+                f"algorithm.warmup_rounds={self.warmup_rounds} makes every round plain FedAvg. "
                 "Lower it, or raise rounds."
             )
-        fed.state.update(warmup=warmup, have_body={})
+        fed.state["have_body"] = {}
 
     def server(self, fed: Federation) -> None:
-        if fed.round <= fed.state["warmup"]:
+        if fed.round <= self.warmup_rounds:
             fed.model += fed.ask(self.warm_up, fed.sample(), model=fed.model)["update"]
         else:
             reply = fed.ask(self.client, fed.sample(), model=self.download(fed))
@@ -49,7 +49,7 @@ class LGFedAvg(FedPer):
 
     def download(self, fed: Federation) -> Weights | Each:
         head, have_body = fed.model.head, fed.state["have_body"]
-        if not fed.state["warmup"]:
+        if not self.warmup_rounds:
             return head
         return Each(lambda client: head if client in have_body else fed.model)
 

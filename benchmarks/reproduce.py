@@ -17,8 +17,9 @@ from reproduction import document, results, sources
 from reproduction.studies import DEFAULT, STUDIES
 
 from fedrt.base.errors import InputError, RunError, unknown
+from fedrt.launcher.settings import under
 from fedrt.studies.grid import Axes, split_values
-from fedrt.studies.keys import INCIDENTAL, show, under
+from fedrt.studies.keys import INCIDENTAL, show
 
 HERE = Path(__file__).parent
 # They choose among a study's runs. Any other key makes it another study, which counts as cut down.

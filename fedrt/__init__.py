@@ -1,4 +1,4 @@
-"""Federated learning on torch.distributed. These names are the whole public surface."""
+"""Federated learning on torch.distributed. docs/configuration.md lists the public surface."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

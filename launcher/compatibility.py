@@ -26,12 +26,12 @@ def check(job: Job) -> None:
     }
     for who, own in needs.items():
         for need in sorted(own):
-            if not _offers(job, need):
+            if not offers(job, need):
                 raise InputError(f"{who} needs {LACKS[need]}.")
     _check_pairs(job)
 
 
-def _offers(job: Job, need: str) -> bool:
+def offers(job: Job, need: str) -> bool:
     match need:
         case "classes":
             return job.dataset.classes is not None

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -44,11 +45,7 @@ def configure(layers: Sequence[Layer], model: str = "mlp", partition: str = "iid
     method = chosen.get("algorithm.name", "fedavg")
     expanded = [_canonical(methods.choose(method).defaults)]
     for layer in layers:
-        own = f"{PER_METHOD}{method}."
-        expanded.append(_canonical(layer))
-        expanded.append(
-            _canonical({k.removeprefix(own): v for k, v in layer.items() if k.startswith(own)})
-        )
+        expanded += [_canonical(layer), _canonical(_for_method(layer, method))]
     source = "file" if "data.path" in chosen else "digits"
     names = {"algorithm": "fedavg", "data": source, "model": model, "partition": partition}
     names |= {key: next(iter(kinds)) for key, kinds in simulation.KINDS.items()}
@@ -64,13 +61,29 @@ def configure(layers: Sequence[Layer], model: str = "mlp", partition: str = "iid
     return _build(Config, values, "")
 
 
+def _for_method(layer: Layer, method: Any) -> Layer:
+    own = Layer()
+    for key, value in layer.items():
+        if key.lower().startswith(PER_METHOD):
+            # A file's name has a point of its own, before the colon.
+            table = re.fullmatch(r"((?:.*:)?[^.]+)\.(.+)", key[len(PER_METHOD) :])
+            if not table:
+                raise InputError(f"'{key}' is incomplete. Write methods.NAME.KEY.")
+            name = table[1] if is_reference(table[1]) else table[1].lower()
+            if not is_reference(name) and name not in methods.BUILT_IN:
+                methods.choose(name)
+            if name == method:
+                own[table[2]] = value
+    return own
+
+
 def _canonical(layer: Mapping[str, Any]) -> Layer:
     """Every key as `setting` or `section.option`, and built-in names in lower case."""
     result = Layer()
     for key, value in layer.items():
         section, dot, option = key.strip().partition(".")
         section = section.lower()
-        if key.startswith(PER_METHOD):
+        if key.lower().startswith(PER_METHOD):
             continue
         if section not in Config.model_fields or bool(dot) > (section in SECTIONS):
             raise _unknown_key(key)
@@ -114,7 +127,8 @@ def _build(kind: type[T], options: Mapping[str, Any], prefix: str) -> T:
     given: dict[str, Any] = {}
     for option, value in options.items():
         top, *nested = option.split(".")
-        if (field := fields.get(top) or fields.get(top.lower())) is None:
+        field = fields.get(top) or fields.get(top.lower())
+        if field is None or (nested and not isinstance(given.get(field, {}), dict)):
             owner = f" for {prefix[:-1]}={spell(options['name'])}" if "name" in options else ""
             valid = [prefix + name for name in kind.model_fields]
             raise unknown(f"key{owner}", prefix + option, valid)

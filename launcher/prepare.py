@@ -10,7 +10,7 @@ from fedrt import models, partitions
 from fedrt.engine.choice import choose
 from fedrt.launcher import compatibility
 from fedrt.launcher.configure import configure
-from fedrt.launcher.settings import Layer
+from fedrt.launcher.settings import Layer, under
 from fedrt.plugin.weights import Weights
 from fedrt.results.tensorboard import require_tensorboard
 from fedrt.runtime.driver import blame
@@ -21,7 +21,12 @@ from fedrt.simulation.privacy import Gaussian
 
 def load_job(layers: Sequence[Layer]) -> Job:
     # The first pass refuses a misspelt key before a long download. The data then settles defaults.
-    dataset = load_data(configure(layers))
+    named = any(key.lower() in ("model", "model.name") for layer in layers for key in layer)
+    early = [
+        {key: value for key, value in layer.items() if named or not under(key, ("model",))}
+        for layer in layers
+    ]
+    dataset = load_data(configure(early))
     config = configure(layers, models.default_name(dataset), partitions.default_name(dataset))
     return Job.load(config, dataset)
 

@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from fedrt.base.errors import InputError, RunError
 from fedrt.launcher.lifeline import LOST, POLL_SECONDS, follow_parent, leave
+from fedrt.launcher.shipping import Shipment, main_hidden
 from fedrt.results.observers import Callback
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import Placement, pin, release_threads
@@ -61,23 +63,30 @@ def launch(job: Job, placement: Placement, assignment: Assignment) -> None:
     )
 
 
+def can_fork() -> bool:
+    """A forked rank inherits torch and the data. Where torch sees a GPU, autograd forbids it."""
+    return sys.platform == "linux" and not torch.cuda.device_count()
+
+
 def _attempt(job: Job, placement: Placement, assignment: Assignment, relay: Relay) -> str | None:
     """Returns why the ranks must start again, or None when the run is finished."""
-    # A forked rank inherits torch, the data and objects from Python. CUDA does not survive a fork.
-    forks = job.config.device == "cpu" and sys.platform == "linux"
+    forks = can_fork()
     context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
+    cargo = job if forks else Shipment.of(job)
     release_threads()
     reports, reporter = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="fedrt-") as folder, reports, reporter:
         # A store in a private file opens no port.
-        shared = (job, placement, assignment, Path(folder, "store"), secrets.token_hex(), reporter)
+        store, secret = Path(folder, "store"), secrets.token_hex()
+        shared = (cargo, placement, assignment, store, secret, reporter)
         processes = [
             context.Process(target=_rank, args=(rank, os.getpid(), *shared), daemon=False)
             for rank in range(len(placement.seats))
         ]
         try:
-            for process in processes:
-                process.start()
+            with contextlib.nullcontext() if forks else main_hidden():
+                for process in processes:
+                    process.start()
             return _supervise(processes, reports, relay, job.config.faults.timeout)
         finally:
             for process in processes:
@@ -122,7 +131,7 @@ def _supervise(
 def _rank(
     rank: int,
     parent: int,
-    job: Job,
+    cargo: Job | Shipment,
     placement: Placement,
     assignment: Assignment,
     store: Path,
@@ -144,6 +153,7 @@ def _rank(
         reporter.send_bytes(f"round {record['round']}".encode())
 
     try:
+        job = cargo.open() if isinstance(cargo, Shipment) else cargo
         pin(placement.seats[rank], job.config.engine.threads or 1)
         follow_parent(parent)
         ranks = len(placement.seats)

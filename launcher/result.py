@@ -19,7 +19,8 @@ from fedrt.launcher.prepare import load_job
 from fedrt.launcher.settings import Layer, read_toml
 from fedrt.launcher.start import saved_layers
 from fedrt.plugin.weights import Weights
-from fedrt.results.folder import FORMAT_VERSION, RunFolder
+from fedrt.results.files import FORMAT_VERSION
+from fedrt.results.folder import RunFolder
 from fedrt.runtime.coordinator import Coordinator
 from fedrt.runtime.job import Job
 from fedrt.runtime.ledger import Ledger

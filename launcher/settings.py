@@ -12,13 +12,27 @@ from fedrt.base.errors import InputError, unknown
 
 Layer = dict[str, Any]
 
+# They change how a run is carried out, and not what it learns.
+OPERATIONAL = ("workers", "device", "checkpoint", "faults", "metrics", "state", "profile", "quiet")
 LARGEST_FILE = 2**20
 DEEPEST = 8
+PASTED = {
+    "\xa0": "It has a non-breaking space, as text from a web page may. Type a plain one.",
+    "```": "Delete the lines with ```.",
+}
+USUAL_FAULTS = (
+    'Text needs straight quotes, as in algorithm = "fedavg", and decimals a point. '
+    "A part with options is a table."
+)
 PRESETS = {
     file.name.removesuffix(".toml"): file
     for file in sorted(resources.files("fedrt.presets").iterdir(), key=lambda file: file.name)
     if file.name.endswith(".toml")
 }
+
+
+def under(key: str, sections: tuple[str, ...]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 class Word(str):
@@ -84,6 +98,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         # What older Windows editors save.
         text = data.decode("cp1252", errors="replace")
     text = re.sub(r"\r\n?", "\n", text)
+    if not text.strip():
+        raise InputError(f"{path} is empty. Put settings in it, or leave it out for the defaults.")
     # Between double quotes, "data\new.csv" would silently hold a line break.
     if escaped := re.search(r'(?m)^[^#\'"\n]*"(?:[^"\\\n]|\\[\\"])*\\[^\\"u].*', text):
         line = text.count("\n", 0, escaped.start()) + 1
@@ -95,10 +111,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         # With a last line break, an error there has a line number too.
         return _parse(f"{text}\n")
     except ValueError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes, as in "
-            'algorithm = "fedavg", and decimals a point. A part with options is a table.'
-        ) from error
+        hint = next((hint for mark, hint in PASTED.items() if mark in text), USUAL_FAULTS)
+        raise InputError(f"{path} is not valid TOML: {error}. {hint}") from error
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Layer:

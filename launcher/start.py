@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from fedrt.launcher import torchrun
 from fedrt.launcher.placement import Host, place
 from fedrt.launcher.prepare import load_job, resolve
 from fedrt.launcher.processes import launch
-from fedrt.launcher.settings import Layer, read_source
+from fedrt.launcher.settings import OPERATIONAL, Layer, read_source, under
 from fedrt.results.folder import RunFolder
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import pin
@@ -20,13 +21,8 @@ from fedrt.runtime.ranks import Assignment, coordinate
 from fedrt.transport.meeting import Meeting
 
 OnRound = Callable[[dict[str, Any]], None]
-# What a resumed run may change: nothing that its results so far depend on.
-# fmt: off
-RESUMABLE = (
-    "rounds", "workers", "device", "data.path", "checkpoint.", "faults.", "metrics.", "state.",
-    "profile", "quiet",
-)
-# fmt: on
+# What a resumed run may change. Files may move, since their content is compared.
+RESUMABLE = ("rounds", *OPERATIONAL, "data.path", "data.test_path", "data.glove", "partition.path")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -96,20 +92,23 @@ def saved_layers(folder: Path, changes: Layer, shared: bool = False) -> list[Lay
     saved: Layer = torchrun.from_coordinator(read) if shared else read()
     for key, value in changes.items():
         # An object from Python is given again, since the configuration only names it.
-        if not key.startswith(RESUMABLE) and (isinstance(value, str | int | float) or "." in key):
+        named = not isinstance(value, str) and saved.get(f"{key}.name", saved.get(key))
+        same = isinstance(named, str) and _short(named) == _short(value)
+        if not (same or under(key, RESUMABLE)):
             raise InputError(
-                f"A run cannot go on with another {key}. It may change only "
-                f"{', '.join(key.rstrip('.') for key in RESUMABLE)}. "
-                f"For a new run: fedrt run {folder / 'config.toml'} {key}={value}"
+                f"A run cannot go on with another {key}. It may change only {', '.join(RESUMABLE)}."
+                f" For a new run: fedrt run {folder / 'config.toml'} {key}=..."
             )
     return [saved | {f"{k}.name" if f"{k}.name" in saved else k: v for k, v in changes.items()}]
 
 
-def _new_folder(job: Job) -> RunFolder:
-    label = re.sub(r"\W", "", spell(job.config.algorithm.name).rpartition(":")[2]).lower()
+def _short(name: Any) -> str:
+    return re.sub(r"\W", "", spell(name).rpartition(":")[2]).lower()
 
+
+def _new_folder(job: Job) -> RunFolder:
     def create() -> RunFolder:
-        return RunFolder.create(job.config.out, label)
+        return RunFolder.create(job.config.out, _short(job.config.algorithm.name))
 
     return torchrun.own_folder(job.config.out, create) if torchrun.is_rank() else create()
 
@@ -117,9 +116,8 @@ def _new_folder(job: Job) -> RunFolder:
 def _remove_if_unused(folder: RunFolder) -> None:
     """A run that was refused before round 1 leaves nothing to stand in the way of the next."""
     records = folder.path / "rounds.jsonl"
-    if not (folder.path / "checkpoints").exists() and not (
-        records.exists() and records.stat().st_size
-    ):
+    if not (records.exists() and records.stat().st_size):
+        shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
         with contextlib.suppress(OSError):
             for name in ("config.toml", "rounds.jsonl", "trace.json", ".lock", torchrun.MARKER):
                 (folder.path / name).unlink(missing_ok=True)

@@ -21,6 +21,7 @@ from fedrt.engine.options import EngineOptions
 from fedrt.launcher.lifeline import LOST, follow_parent, leave
 from fedrt.launcher.placement import Host, place
 from fedrt.results.folder import RUNS, RunFolder
+from fedrt.results.identity import name_of
 from fedrt.runtime.job import Job, versions
 from fedrt.runtime.placement import Placement, pin
 from fedrt.runtime.ranks import World, work
@@ -29,7 +30,7 @@ from fedrt.transport.meeting import SECRET, Abandoned, Meeting, address_toward
 MARKER = ".launcher"
 RUN_ID = "TORCHELASTIC_RUN_ID"
 # Settings that may differ from host to host.
-LOCAL_KEYS = ("path", "glove")
+LOCAL_KEYS = ("path", "test_path", "glove")
 # How long a rank holds back its exit, so that the one that knows the cause can say it first.
 COURTESY_SECONDS = 0.5
 _runs = itertools.count()
@@ -186,7 +187,8 @@ def _own_address(meeting: Meeting) -> str:
 
 
 def _identity(job: Job) -> dict[str, str]:
-    found = job.identity | {f"the version of {name}": v for name, v in versions().items()}
+    found = {name_of(key): mark for key, mark in job.identity.items()}
+    found |= {f"the version of {name}": version for name, version in versions().items()}
     if os.environ.get("LOCAL_WORLD_SIZE") != os.environ["WORLD_SIZE"]:
         found["fedrt's own code"] = _code_digest()
     for key, value in job.config.model_dump(mode="json", exclude={"metrics"}).items():

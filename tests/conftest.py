@@ -13,6 +13,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="show the GPUs, for test_gpu*.py")
+
+
+def pytest_configure(config):
+    # Most tests fork their ranks, which torch forbids wherever it sees a GPU.
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FEDRT_CACHE"] = str(tmp_path_factory.mktemp("cache"))

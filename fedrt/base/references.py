@@ -1,6 +1,5 @@
 """Finds users' code from `file.py:name` or `package.module:name`."""
 
-import functools
 import hashlib
 import importlib
 import importlib.util
@@ -13,6 +12,8 @@ from typing import Any
 from fedrt.base.errors import InputError, unknown
 
 FROM_PYTHON = "<python>"
+FILES: dict[Path, ModuleType] = {}
+"""The users' files that have been imported."""
 
 
 def is_reference(name: Any) -> bool:
@@ -34,7 +35,7 @@ def resolve(reference: Any) -> Any:
         )
     try:
         module = (
-            _import_file(Path(source).expanduser().resolve())
+            import_file(Path(source).expanduser().resolve())
             if source.endswith(".py")
             else importlib.import_module(source)
         )
@@ -64,8 +65,9 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-@functools.cache
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
+    if path in FILES:
+        return FILES[path]
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path.")
     # Named after the whole path, so that two files called model.py do not collide.
@@ -78,4 +80,5 @@ def _import_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     spec.loader.exec_module(module)
+    FILES[path] = module
     return module

@@ -56,7 +56,7 @@ class Engine:
         self.compiled = self._can_compile()
         self.training_data = Feed(dataset, dataset.train, device, self.dtype, self.compiled)
         self.graphs = CudaGraphs() if device.type == "cuda" else None
-        self.loss = Loss(loss, self.compiled)
+        self.loss = Loss(loss, self.compiled, device)
         inputs, labels = self._sample()
         with torch.no_grad(), seeded("probe"):
             self.loss.fit(self.architecture("").module.eval()(inputs), labels)
@@ -93,7 +93,8 @@ class Engine:
             # For random operators other than dropout, which only the sequential network has.
             seed_torch(derive(*members[0].key, members[0].progress["epochs"], "operators"))
             stack = Stack(self, members)
-            if self.graphs and self._stacks(members[0]) and not self.loss.reduces:
+            replayable = members[0].rule.replayable and not self.loss.reduces
+            if self.graphs and self._stacks(members[0]) and replayable:
                 self.graphs.run(stack.step, stack.plan.shapes)
             else:
                 for shape in stack.plan.shapes:
@@ -170,8 +171,10 @@ class Engine:
             self._architectures[name].stack(self._sample()[0], self.compiled)
         except Unstackable as reason:
             self.obstacles[name] = str(reason)
-            if name:
-                warnings.warn(f"{name} runs sequentially, because it {reason}.", stacklevel=1)
+            # The launcher has said so already, but it tries only the run's model, and on a CPU.
+            if name or self.device.type == "cuda":
+                who = name or "The model"
+                warnings.warn(f"{who} runs sequentially, because it {reason}.", stacklevel=1)
 
     def _stacks(self, training: Training) -> bool:
         models = [value for value in training.operands.values() if isinstance(value, Weights)]

@@ -13,6 +13,8 @@ from fedrt.data.dataset import Dataset, Examples
 from fedrt.engine.kernels import Source
 
 Rows = NDArray[np.int64]
+# Of a GPU's memory, for each split.
+RESIDENT_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Table:
 
 
 class Feed:
-    """One split. It is resident on the device if it is a plain array, and else read as needed."""
+    """One split. A plain array that fits is resident on the device; others are read as needed."""
 
     def __init__(
         self,
@@ -79,6 +81,9 @@ class Feed:
             shape = (-1, *[1] * (len(dataset.shape) - 1))
             return torch.tensor(values, dtype=dtype, device=device).view(shape) if values else None
 
+        if self.resident and device.type == "cuda":
+            room = torch.cuda.get_device_properties(device).total_memory * RESIDENT_SHARE
+            self.resident = isinstance(inputs, np.ndarray) and inputs.nbytes <= room
         self.table = Table(
             *self._read(slice(None) if self.resident else np.zeros(1, np.int64)),
             dtype=dtype if dataset.vocabulary is None else torch.int64,

@@ -1,10 +1,11 @@
 """The run's loss, as one number for each example."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fedrt.base.errors import InputError, unknown
@@ -31,12 +32,14 @@ BUILT_IN = {"cross_entropy": cross_entropy, "mse": mse}
 class Loss:
     """A user's `loss(outputs, labels)` may give a row an example, or the batch's mean."""
 
-    def __init__(self, name: Any, compiled: bool) -> None:
+    def __init__(self, name: Any, compiled: bool, device: torch.device) -> None:
         if not is_reference(name) and name not in BUILT_IN:
             raise unknown("loss", name, BUILT_IN)
         found = resolve(name) if is_reference(name) else BUILT_IN[name]
         self.name = name
         self.function: Callable[..., Tensor] = found() if isinstance(found, type) else found
+        if isinstance(self.function, nn.Module):
+            self.function = copy.deepcopy(self.function).to(device)
         self.reduces = False
         self.compiled = compiled and self.function is cross_entropy
 

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+FORMAT_VERSION = 1
+"""Of a run folder."""
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:

@@ -19,14 +19,13 @@ from torch import nn
 
 from fedrt.base.errors import InputError
 from fedrt.base.options import Options
-from fedrt.results.files import as_text, atomic, finite, to_json
+from fedrt.results.files import FORMAT_VERSION, as_text, atomic, finite, to_json
 
-FORMAT_VERSION = 1
 RUNS = Path("runs")
 LOCK = ".lock"
 # fmt: off
 CLIENT_COLUMNS = (
-    "client", "train_size", "test_size", "rounds", "accuracy", "bytes_down", "bytes_up", "loss",
+    "client", "train_size", "test_size", "rounds", "accuracy", "payload_down", "payload_up", "loss",
     "validation_accuracy", "validation_loss", "accuracy_before_finetune", "loss_before_finetune",
     "validation_accuracy_before_finetune", "validation_loss_before_finetune", "newcomer", "name",
     "class_counts",

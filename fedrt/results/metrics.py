@@ -1,6 +1,6 @@
 """The figures in a summary. Accuracies are in percent, and none is a best over rounds."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,13 +13,16 @@ def mean(values: Iterable[float | None]) -> float | None:
     return float(np.mean(present)) if present else None
 
 
-def over_rounds(records: Iterable[dict[str, Any]], after: int) -> Scores:
-    """`global_accuracy` is the mean over the tested rounds after round `after`."""
-    last = [(r["accuracy"], r["test_loss"]) for r in records if r["round"] > after]
+def window(given: int | None, cohort: int, rounds: int) -> int:
+    """How many last rounds `global_accuracy` covers."""
+    return min(given, rounds) if given else min(cohort, max(rounds // 10, 1))
+
+
+def over_rounds(tested: Sequence[dict[str, Any]]) -> Scores:
     return {
-        "global_accuracy": mean(accuracy for accuracy, _ in last),
-        "final_accuracy": last[-1][0],
-        "final_loss": last[-1][1],
+        "global_accuracy": mean(record["accuracy"] for record in tested),
+        "final_accuracy": tested[-1]["accuracy"],
+        "final_loss": tested[-1]["test_loss"],
     }
 
 

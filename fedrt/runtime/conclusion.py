@@ -8,7 +8,6 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from fedrt.plugin.algorithm import Algorithm
 from fedrt.results import metrics
@@ -52,12 +51,14 @@ def conclude(
 
     setup, links = store.recall(Key("setup")), coordinator.pool.links
     server, privacy = coordinator.server, coordinator.server.privacy
+    window = metrics.window(config.eval.window, job.cohort, config.rounds)
+    last = range(config.rounds - window + 1, config.rounds + 1)
     summary = {
         "algorithm": config.algorithm.model_dump()["name"],
         "personalizes": type(config.algorithm).personal is not Algorithm.personal
         or config.eval.name == "last_local",
         "rounds": config.rounds,
-        **metrics.over_rounds(records(), config.rounds - (config.eval.window or job.cohort)),
+        **metrics.over_rounds([store.recall(Key("round", n)) for n in last if config.tests(n)]),
         **metrics.personalized(members.values()),
         "newcomer_accuracy": metrics.mean(own["accuracy"] for own in newcomers.values()),
         "clients": {
@@ -82,7 +83,7 @@ def conclude(
         "parameters": engine.architecture("").layout.parameters.size,
         "placement": asdict(placement),
         "dropped_messages": links.hub.dropped if links else 0,
-        "hardware": describe_hardware(torch.cuda.is_initialized()),
+        "hardware": describe_hardware(placement.seats[-1].device != "cpu"),
         "versions": versions() | {"python": platform.python_version()},
         "identity": job.identity,
         "notes": job.notes,
@@ -99,8 +100,8 @@ def _client_row(coordinator: "Coordinator", client: int, scores: metrics.Scores)
         "train_size": job.partition.size(client),
         "test_size": len(job.partition.rows(client, "test")),
         "rounds": rounds,
-        "bytes_down": down,
-        "bytes_up": up,
+        "payload_down": down,
+        "payload_up": up,
         "newcomer": int(client >= job.members),
         "class_counts": _class_counts(job, client),
     }

@@ -28,7 +28,8 @@ class EvaluationOptions(Part):
     every: int = Field(1, ge=0)
     """Rounds between tests of the global model. The last round is always tested."""
     window: int | None = Field(None, ge=1)
-    """`global_accuracy` is the mean over this many last rounds: by default the cohort's size."""
+    """`global_accuracy` is the mean over this many last rounds. By default that is the cohort's
+    size, as in FedZoo-Bench, but at most a tenth of the run."""
     personal_every: int = Field(0, ge=0)
     """Rounds between evaluations of personal models; 0 for only at the end."""
     clients: int = Field(5000, ge=0)
@@ -134,6 +135,10 @@ class Config(Options):
     """Print nothing but errors."""
     out: Path | None = Field(None, exclude=True)
     """The run folder: by default a new one under runs/."""
+
+    def tests(self, round: int) -> bool:
+        """Whether the global model is tested after a round."""
+        return round == self.rounds or bool(self.eval.every and round % self.eval.every == 0)
 
     @field_serializer("loss")
     def _spell_loss(self, loss: Any) -> str:

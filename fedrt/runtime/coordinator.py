@@ -1,19 +1,20 @@
 """The round loop. Every way of starting a run ends up here."""
 
 import contextlib
+import json
 import time
 from typing import Any
 
-from fedrt.base.errors import InputError
+from fedrt.base.errors import InputError, RunError
 from fedrt.base.streams import seeded
 from fedrt.results.folder import RunFolder
+from fedrt.results.identity import differences
 from fedrt.results.metrics import mean, personalized
 from fedrt.results.observers import Observer
 from fedrt.runtime.checkpoints import Checkpoints
 from fedrt.runtime.conclusion import conclude
 from fedrt.runtime.driver import blame
 from fedrt.runtime.evaluation import Evaluator, Test
-from fedrt.runtime.job import differences
 from fedrt.runtime.placement import Placement
 from fedrt.runtime.pool import Pool
 from fedrt.runtime.server import NobodyContributed, Server
@@ -32,7 +33,7 @@ class Coordinator:
         self.server = Server(pool, store)
         self.evaluator = Evaluator(self.server)
         self.checkpoints = Checkpoints(folder.path)
-        self.identity = self.job.identity | {"the frozen weights": self.worker.frozen_digest()}
+        self.identity = self.job.identity | {"frozen": self.worker.frozen_digest()}
         self._traffic = pool.traffic()
         self._next_checkpoint = 0.0
 
@@ -63,6 +64,8 @@ class Coordinator:
     def run(self, placement: Placement, observer: Observer, force: bool, resync: bool) -> None:
         """`resync` says that some worker's frozen weights are not the coordinator's."""
         done = self.restore(force)
+        if done is None and not force:
+            self._protect_results()
         for path in self.checkpoints.damaged:
             observer.note(f"{path} is damaged, and is not used.")
         self.checkpoints.discard_unused()
@@ -84,6 +87,20 @@ class Coordinator:
         summary = conclude(self, placement, test or self.evaluator.test(), self._settle)
         observer.finish(summary)
 
+    def _protect_results(self) -> None:
+        """Without a checkpoint, a finished run may only be trained again to the same results."""
+        try:
+            old = json.loads((self.folder.path / "summary.json").read_bytes())
+            changed = differences(old["identity"], self.job.identity)
+            changed = changed or "rounds" * (old["rounds"] > self.config.rounds)
+        except (OSError, ValueError, KeyError, TypeError):
+            return
+        if changed:
+            raise InputError(
+                f"{self.folder.path} has no checkpoint, so it would be trained again, and this has "
+                f"changed: {changed}. Start a new run, or add force=true to replace its results."
+            )
+
     def _set_up(self) -> None:
         self.store.put(INITIAL, pack(self.worker.site.initial, payload=False))
         with blame(0), seeded(self.config.seed, 0, "server"):
@@ -102,8 +119,7 @@ class Coordinator:
         ):
             self.config.algorithm.server(server)
         activity = server.activity
-        due = round == self.config.rounds or (options.every and round % options.every == 0)
-        test = self.evaluator.test() if due else None
+        test = self.evaluator.test() if self.config.tests(round) else None
         scores = test.scores() if test else {}
         record: dict[str, Any] = {
             "round": round,
@@ -123,7 +139,9 @@ class Coordinator:
             record["personalized_accuracy"] = figures["personalized_accuracy"]
         # A checkpoint holds its own round's record, so its time is booked to the next round.
         record |= self._settle()
-        record |= {name: own for name, own in activity.figures.items() if name not in record}
+        if taken := record.keys() & activity.figures.keys():
+            raise RunError(f"fed.record cannot set '{min(taken)}', which fedrt records. Rename it.")
+        record |= activity.figures
         self.store.note(Key("round", round), record)
         self._checkpoint(round)
         return record, test

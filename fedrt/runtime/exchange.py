@@ -14,7 +14,7 @@ from fedrt.runtime.store import Key, Store
 from fedrt.runtime.visit import NO_STATE, Stored, Terms, is_wrapped
 from fedrt.simulation.compression import Code
 from fedrt.simulation.devices import Fleet
-from fedrt.transport.packing import Message, Packet, pack
+from fedrt.transport.packing import Message, Packer, Packet, pack
 from fedrt.transport.tensors import LEADER
 
 Pending = dict[str, Any]
@@ -118,7 +118,12 @@ class Exchange:
             state = self.store.get(Key("client", client)) or NO_STATE
             own = self._own(pending, client, state)
             down = self._downloads[client] = shared.size + own.size
-            budget = self.fleet.budget(client, down) if self.fleet else None
+            budget = None
+            if self.fleet and self.fleet.options.partial:
+                # The upload is taken to be as large as the download would be under its own code.
+                whole = self.code and self.code.direction == "down"
+                up = Packer([pending["shared"], pending["own"].get(client)]).size if whole else down
+                budget = self.fleet.budget(client, down, up)
             terms.append(Terms(client, pending["round"], pending["repeats"].get(client, 0), budget))
             common.append(shared)
             personal.append((own, state))

@@ -9,7 +9,7 @@ from fedrt.base.errors import InputError
 from fedrt.plugin.messages import Mean, Sum, Upload
 from fedrt.plugin.weights import Weights
 from fedrt.runtime.config import Config
-from fedrt.simulation.aggregation import Robust
+from fedrt.simulation.aggregation import Clip, Median, Robust
 from fedrt.simulation.privacy import UPLOAD, Gaussian, unprotected
 
 Marks = dict[str, float | None]
@@ -108,9 +108,10 @@ class RobustFold(Fold):
             rows = torch.stack([upload.flat for upload in uploads])
             return first.like(self.rule.combine(rows, first.layout.parameters.size or first.size))
         rows = torch.stack([torch.as_tensor(own, dtype=torch.float64).flatten() for own in uploads])
-        combined = self.rule.combine(rows, rows.shape[1])
         if not isinstance(first, Tensor):
-            return combined.item()
+            # A norm is meant for updates, not for a number such as FedNova's steps.
+            return (Median() if isinstance(self.rule, Clip) else self.rule).combine(rows, 1).item()
+        combined = self.rule.combine(rows, rows.shape[1])
         return combined.view_as(first).to(first.dtype if first.is_floating_point() else rows.dtype)
 
 

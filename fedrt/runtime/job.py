@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from fedrt.data import Dataset
 from fedrt.engine.engine import Engine
 from fedrt.engine.feed import Rows
 from fedrt.partitions import Partition
+from fedrt.results.identity import CODE, Identity
 from fedrt.runtime.config import Config
 from fedrt.simulation.devices import Fleet, Timed
 
@@ -42,10 +44,6 @@ class Job:
         dataset = dataset or load_data(config)
         partition = config.partition.split(dataset, config.clients, config.seed)
         return Job(config, dataset, partition, notes or (*dataset.notes, *partition.notes))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned rank maps the cache again instead of receiving a copy of the data.
-        return Job.load, (self.config, None, self.notes)
 
     @cached_property
     def members(self) -> int:
@@ -116,17 +114,20 @@ class Job:
         )
 
     @cached_property
-    def identity(self) -> dict[str, str]:
+    def identity(self) -> Identity:
         """What must be the same on every host, and when a run is resumed."""
         config = self.config
-        found = {"the data": self.dataset.fingerprint}
+        found = {"data": self.dataset.fingerprint}
         if split := getattr(config.partition, "path", None):
-            found["the saved partition"] = _digest(Path(split).expanduser().read_bytes())
+            found["partition"] = _digest(Path(split).expanduser().read_bytes())
         local = config.local
         if local.schedule == "cosine" or (local.schedule == "step" and not local.decay_every):
-            found[f"rounds, on which local.schedule={local.schedule} depends"] = str(config.rounds)
+            found["rounds"] = str(config.rounds)
         if self.fleet:
-            found["the device profiles"] = _digest(repr(self.fleet.profiles).encode())
+            rows = [
+                sorted(row.model_dump(exclude_none=True).items()) for row in self.fleet.profiles
+            ]
+            found["devices"] = _digest(json.dumps(rows).encode())
         own = [type(config.algorithm)]
         names = (config.model.name, config.loss)
         own += [resolve(n) for n in names if is_reference(n) and "torchvision:" not in str(n)[:12]]
@@ -135,7 +136,7 @@ class Job:
             for part in getattr(item, "__mro__", [item]):
                 if (path := _source_file(part)) and not part.__module__.startswith(LIBRARIES):
                     text = path.read_bytes().replace(b"\r\n", b"\n")
-                    found[f"the code in {path.name}"] = _digest(text)
+                    found[CODE + path.name] = _digest(text)
         return found
 
     def _build(self, architecture: str) -> tuple[nn.Module, list[str]]:
@@ -156,10 +157,6 @@ def versions() -> dict[str, str]:
 
 def load_data(config: Config) -> Dataset:
     return config.data.load(config.seed, regression=config.loss != "cross_entropy")
-
-
-def differences(first: dict[str, str], second: dict[str, str]) -> str:
-    return ", ".join(key for key in first | second if first.get(key) != second.get(key))
 
 
 def _digest(data: bytes) -> str:

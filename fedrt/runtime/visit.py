@@ -78,6 +78,8 @@ class Visit:
             )
             return {"model": model} if procedure == EXPORT else {}
         upload = await getattr(self.config.algorithm, procedure)(self.device, **download)
+        if isinstance(upload, dict) and not all(isinstance(name, str) for name in upload):
+            raise TypeError(f"{procedure} returned a dict with a key that is not a string.")
         if not isinstance(upload, dict | None):
             raise TypeError(
                 f"{procedure} returned a {type(upload).__name__}. "

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveFloat
 
+from fedrt.base.errors import InputError
 from fedrt.base.options import Part
 from fedrt.base.streams import derive
 from fedrt.plugin.weights import Weights
+from fedrt.simulation.compression import is_bare
 
 
 class Attack(Part):
@@ -37,10 +39,15 @@ class Faulty(Attack):
             return {name: self.corrupt(item, random) for name, item in upload.items()}
         if isinstance(upload, list | tuple):
             return [self.corrupt(item, random) for item in upload]
+        if is_bare(upload):
+            raise InputError(
+                f"attack={self.name} acts on Weights, but this method uploads a bare tensor. "
+                "Choose another method, or attack=label_flip."
+            )
         return upload
 
     def replace(self, parameters: Weights, random: np.random.Generator) -> Weights:
-        return parameters
+        raise NotImplementedError
 
 
 class SignFlip(Faulty):
@@ -64,6 +71,9 @@ class Noise(Faulty):
 
 class LabelFlip(Faulty):
     """Faulty clients train with class K - 1 - y in place of y, out of K."""
+
+    def corrupt(self, upload: Any, random: np.random.Generator) -> Any:
+        return upload
 
 
 KINDS: dict[str, type[Part]] = {

@@ -186,6 +186,11 @@ KINDS: dict[str, type[Part]] = {
 }
 
 
+def is_bare(value: Any) -> bool:
+    """Whether it looks like a model's values, outside `Weights`."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.numel() > LARGEST_BARE
+
+
 def _in_rows(values: Tensor, width: int) -> Tensor:
     return functional.pad(values, (0, -len(values) % width)).view(-1, width)
 
@@ -201,7 +206,7 @@ def _map(change: Callable[[str, Any], Any], value: Any, place: str = "") -> Any:
     if isinstance(value, list | tuple):
         items = [_map(change, item, f"{place}/{index}") for index, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, Tensor) and value.is_floating_point() and value.numel() > LARGEST_BARE:
+    if is_bare(value):
         raise InputError(
             f"compression codes Weights, but this method sends '{place[1:]}' as a bare tensor, "
             "which would travel whole. Choose another method, or compression=none."

@@ -95,12 +95,12 @@ class Fleet:
         dropout = self.traits(client).dropout or 0
         return dropout > 0 and self._chance("dropout", client, *visit) < dropout
 
-    def budget(self, client: int, down: int) -> int | None:
-        """The steps that fit before the deadline, if the upload is as large as the download."""
+    def budget(self, client: int, down: int, up: int) -> int | None:
+        """The steps that fit before the deadline, beside so many bytes."""
         traits = self.traits(client)
-        if not (self.options.partial and traits.step_seconds):
+        if not traits.step_seconds:
             return None
-        spare = self.deadline - traits.seconds(down, 0, down)
+        spare = self.deadline - traits.seconds(down, 0, up)
         return max(math.floor(spare / traits.step_seconds + 1e-9), 1)
 
     def _chance(self, *key: int | str) -> float:

@@ -11,6 +11,8 @@ from fedrt.base.options import Options
 from fedrt.data.formats import cells, delimited
 
 LARGEST_FILE = 16 * 2**20
+# Columns that are not read. Any other strange one may be a misspelt trait.
+FOR_PEOPLE = ("name", "note", "remark", "comment", "description")
 
 
 class Traits(Options):
@@ -72,7 +74,7 @@ def read(path: Path) -> tuple[Profile, ...]:
     rows: list[dict[str, float]] = [{} for _ in lines]
     for heading, column in columns.items():
         name = re.sub(r"[\s-]+", "_", heading.lower())
-        if name == "name":
+        if name.removesuffix("s") in FOR_PEOPLE:
             continue
         if name not in Profile.model_fields:
             raise unknown(f"column in {path}", heading, [*Profile.model_fields, "name"])

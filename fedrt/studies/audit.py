@@ -4,9 +4,12 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from fedrt.launcher.settings import under
+from fedrt.results import metrics
+from fedrt.results.identity import CODE
 from fedrt.studies.comparison import Comparison, Setting
 from fedrt.studies.figures import MEASURES, Entry
-from fedrt.studies.keys import INCIDENTAL, METHODS_OWN, assignment, counted, show, under
+from fedrt.studies.keys import INCIDENTAL, METHODS_OWN, assignment, counted, show
 from fedrt.studies.recipe import THRESHOLDS, Situation, level_of, look_up
 from fedrt.studies.tables import Cell, Table
 
@@ -58,10 +61,10 @@ def _warnings(setting: Setting, comparison: Comparison) -> Iterator[str]:
         return len({str(trait(entry)) for entry in entries or setting.entries}) > 1
 
     def data(entry: Entry) -> object:
-        return entry.summary.identity.get("the data")
+        return entry.summary.identity.get("data")
 
     def code(entry: Entry) -> object:
-        return [mark for part, mark in entry.summary.identity.items() if "the code" in part]
+        return [mark for part, mark in entry.summary.identity.items() if part.startswith(CODE)]
 
     # Data that code makes may depend on the seed.
     seeds = {entry.seed for entry in setting.entries}
@@ -96,7 +99,7 @@ def checklist(setting: Setting, comparison: Comparison) -> Table:
     fit = "likely" if fit == "yes" and advice.outside else fit
     seeds = min(len(row.entries) for row in setting.rows)
     kinds = {str(own.usual("partition.name")) for own in comparison.settings}
-    window = counted(min(usual("eval.window") or cohort, usual("rounds")), "round")
+    window = counted(metrics.window(usual("eval.window"), cohort, usual("rounds")), "round")
     metric = {
         "global_accuracy": f"on the whole test set, as the mean of the last {window}",
         "global_loss": "on the whole test set, after the last round",

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from fedrt.base.errors import InputError, unknown
+from fedrt.launcher.settings import under
 from fedrt.studies.figures import MEASURES, VALIDATION, Entry, Figures
-from fedrt.studies.keys import BASELINES, CONDITIONS, INCIDENTAL, assignment, show, under
+from fedrt.studies.keys import BASELINES, CONDITIONS, INCIDENTAL, assignment, show
 from fedrt.studies.runs import Run
 
 K = TypeVar("K", bound=Hashable)
@@ -229,7 +230,7 @@ def _unify_paths(entries: list[Entry]) -> None:
     """The same data in two places is the same data."""
     places: dict[str, Any] = {}
     for entry in entries:
-        if (mark := entry.summary.identity.get("the data")) and "data.path" in entry.config:
+        if (mark := entry.summary.identity.get("data")) and "data.path" in entry.config:
             entry.config["data.path"] = places.setdefault(mark, entry.config["data.path"])
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from fedrt.launcher.settings import OPERATIONAL
+
 # fmt: off
-# They change how a run is carried out, and not what it learns.
-OPERATIONAL = ("workers", "device", "checkpoint", "faults", "metrics", "state", "profile", "quiet")
 # They change its speed, what it records on the way, and at most its rounding.
 INCIDENTAL = (
     *OPERATIONAL, "engine", "transfer", "format_version", "eval.every", "eval.personal_every",
@@ -27,10 +27,6 @@ _SPELLINGS = (
 )
 # fmt: on
 _TITLES = {title.lower().replace("-", ""): title for title in _SPELLINGS}
-
-
-def under(key: str, sections: tuple[str, ...]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 def method_title(name: str) -> str:

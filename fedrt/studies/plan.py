@@ -13,10 +13,10 @@ from fedrt.base.errors import InputError
 from fedrt.base.references import spell
 from fedrt.launcher.api import as_layer
 from fedrt.launcher.configure import CHOOSERS, configure
-from fedrt.launcher.settings import Layer, flatten, read_source
+from fedrt.launcher.settings import OPERATIONAL, Layer, flatten, read_source, under
 from fedrt.runtime.config import Config
 from fedrt.studies.grid import MAX_RUNS, Grid
-from fedrt.studies.keys import OPERATIONAL, assignment, printable, under
+from fedrt.studies.keys import assignment, printable
 
 TUNED = "+ft"
 

@@ -9,14 +9,16 @@ from typing import Any
 from fedrt.base.errors import InputError, RunError, unknown
 from fedrt.launcher import torchrun
 from fedrt.launcher.api import objects_in
+from fedrt.launcher.compatibility import offers
 from fedrt.launcher.placement import Host, place
 from fedrt.launcher.prepare import load_job, resolve
-from fedrt.launcher.settings import flatten
+from fedrt.launcher.settings import OPERATIONAL, flatten, under
 from fedrt.launcher.start import Interrupted, saved_layers, start
 from fedrt.results.folder import RUNS, RunFolder
-from fedrt.runtime.job import Job, differences
+from fedrt.results.identity import differences
+from fedrt.runtime.job import Job
 from fedrt.studies.grid import Grid
-from fedrt.studies.keys import OPERATIONAL, assignment, counted, printable, under
+from fedrt.studies.keys import assignment, counted, printable
 from fedrt.studies.manifest import Manifest
 from fedrt.studies.plan import Point, plan
 from fedrt.studies.progress import Progress, Task
@@ -151,8 +153,11 @@ class Sweep:
                     if not force:
                         _refuse_stale(run, job)
                     continue
-                if self.select:
-                    _require_validation(job)
+                if self.select and not offers(job, "validation"):
+                    raise InputError(
+                        "select chooses on validation data, never on test data, and the clients "
+                        "have none. Add partition.validation=0.2."
+                    )
                 if (kind := point.digest(("seed", "local.lr"))) not in fitted:
                     resolve(job, place([(Host.here(job.config.device), 1)]))
                     fitted.add(kind)
@@ -206,18 +211,17 @@ def _read(path: Path) -> Run | None:
 
 def _refuse_stale(run: Run, job: Job) -> None:
     assert run.summary
+    # The data settles the default partition, and a run may have been extended since.
+    wanted = {"partition.name": job.config.partition.name, "rounds": job.config.rounds}
+    if key := next((key for key in wanted if run.config[key] != wanted[key]), None):
+        raise InputError(
+            f"{run.folder} has {assignment(key, run.config[key])}, not {wanted[key]}. Set out to "
+            "a new folder, delete that run, or add force=true to keep it."
+        )
     if run.summary.identity and (changed := differences(run.summary.identity, job.identity)):
         raise InputError(
             f"Since {run.folder} was finished, this has changed: {changed}. Set out to a new "
             "folder, delete that run, or add force=true to keep it."
-        )
-
-
-def _require_validation(job: Job) -> None:
-    if not any(len(job.partition.rows(c, "validation")) for c in job.sample(1, job.cohort)):
-        raise InputError(
-            "select chooses on validation data, never on test data, and the clients have none. "
-            "Add partition.validation=0.2."
         )
 
 

@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, Json, StrictStr, ValidationEr
 
 from fedrt.base.errors import InputError
 from fedrt.launcher.settings import Layer, flatten, read_toml
+from fedrt.results.files import FORMAT_VERSION
 from fedrt.studies.manifest import Manifest
 
-FORMAT_VERSION = 1
 DEEPEST = 4
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]

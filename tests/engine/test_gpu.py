@@ -17,7 +17,7 @@ from fedrt.algorithms.perfedavg import HessianFree
 from fedrt.engine.graphs import run_steps
 from tests.engine.zoo import STACKABLE, assert_same, images, make_engine, trainings
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU.")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="Needs a GPU, and --gpu.")
 SIZES = (25, 13, 22)
 SGD = {"epochs": 3, "momentum": 0.9}
 RULES = {

@@ -12,7 +12,7 @@ from fedrt.base.errors import RunError
 from tests.hosts.jobs import LOOPBACK, MODULE, model, records, summary
 
 GPUS = torch.cuda.device_count()
-needs_gpu = pytest.mark.skipif(not GPUS, reason="Needs a GPU.")
+needs_gpu = pytest.mark.skipif(not GPUS, reason="Needs a GPU, and --gpu.")
 TORCHRUN = ["-m", "torch.distributed.run", *LOOPBACK]
 
 

@@ -1,4 +1,5 @@
 import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -79,6 +80,14 @@ def rerun_properties(flags, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="The flags are x86's.")
+@pytest.mark.usefixtures("cache")
+@pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx -DREGISTERS=32"], ids=["8", "4"])
+def test_the_properties_hold_for_narrower_vectors(flags):
+    """The tiles of AVX2, and those of NEON."""
+    rerun_properties(flags)
 
 
 @pytest.mark.usefixtures("cache")

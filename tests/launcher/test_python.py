@@ -1,8 +1,12 @@
 import csv
 import hashlib
+import pickle
 import random
 import signal
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +17,8 @@ from torch.utils.data import TensorDataset
 
 import fedrt
 from fedrt.algorithms.fedprox import FedProx
+from fedrt.launcher.prepare import load_job
+from fedrt.launcher.shipping import Shipment
 from tests.support import constant_clients
 
 
@@ -69,3 +75,68 @@ def test_a_clients_name_stays_text_in_the_table(train):
     result = train(data={"x_train": inputs, "y_train": labels, "client_train": names}, rounds=1)
     with (result.folder / "clients.csv").open(newline="") as file:
         assert [row["name"] for row in csv.DictReader(file)] == ["'=1+1", 'a,"b"']
+
+
+SCRIPT = """
+import numpy as np, torch, fedrt
+from fedrt.launcher import processes
+
+class Halved(fedrt.Rule):
+    def loss(self, batch, output):
+        return output.loss / 2
+
+class Mine(fedrt.FedAvg):
+    scale: float = 1.0
+    async def train(self, device, model):
+        return await device.train(model * self.scale, Halved())
+
+print("started")
+inputs = np.random.default_rng(0).normal(size=(4000, 8)).astype("float32")
+settings = dict(algorithm=Mine(scale=0.9), model=lambda: torch.nn.Linear(8, 2), loss="own.py:loss")
+settings |= dict(data=(inputs, inputs[:, 0] > 0), rounds=1, quiet=True, engine={"threads": 1})
+processes.can_fork = lambda: False
+for workers in (0, 1):
+    summary = fedrt.run(workers=workers, **settings).summary
+    print(summary["state_sha256"], summary["identity"])
+"""
+
+
+def test_ranks_that_are_not_forked_get_a_scripts_objects_without_running_it_again(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    (tmp_path / "own.py").write_text("from torch.nn.functional import cross_entropy as loss")
+    printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
+    started, alone, spawned = printed.splitlines()
+    assert (started, alone) == ("started", spawned)
+    assert "code:script.py" in spawned
+
+
+def test_a_method_from_a_file_reaches_a_new_process_and_a_lock_is_refused(tmp_path):
+    method = f"{Path(__file__).parents[2] / 'examples' / 'feddyn.py'}:FedDyn"
+    shipment = pickle.dumps(Shipment.of(load_job([{"algorithm": method}])))
+    opening = "import pickle, sys; print(pickle.load(sys.stdin.buffer).open().config.algorithm)"
+    assert b"alpha=0.01" in subprocess.check_output([sys.executable, "-c", opening], input=shipment)
+    lock = threading.Lock()
+    with pytest.raises(fedrt.InputError, match="cannot reach the workers"):
+        Shipment.of(load_job([{"loss": lambda outputs, labels: lock}]))
+
+
+def test_a_run_that_is_refused_in_round_1_leaves_no_folder(train, tmp_path):
+    with pytest.raises(fedrt.InputError, match="aggregation=median"):
+        train(algorithm="feddf", aggregation="median", model="linear", out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_default_models_options_are_accepted(train):
+    tokens = np.arange(240).reshape(40, 6) % 5
+    settings = {"rounds": 1, "data.vocabulary": 5, "model.embedding_width": 3}
+    result = train(data={"x_train": tokens, "y_train": tokens[:, 0] % 2}, **settings)
+    assert result.model().state_dict()["embedding.weight"].shape[1] == 3
+
+
+def test_a_method_cannot_overwrite_a_recorded_figure(train):
+    class Boasting(fedrt.FedAvg):
+        def server(self, fed):
+            fed.record(accuracy=100)
+
+    with pytest.raises(fedrt.RunError, match="cannot set 'accuracy'"):
+        train(algorithm=Boasting, **constant_clients(1))

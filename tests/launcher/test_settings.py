@@ -56,8 +56,11 @@ def test_a_file_saved_on_windows_gives_the_same_model(train, tmp_path, form):
         ("a." * 5000 + "b = 1", "nested too deep"),
         ("#" * 2**20 + "\n", "past 1,048,576 bytes"),
         ("format_version = 2", "Upgrade fedrt"),
+        (" \n", "is empty"),
+        ("rounds =\xa05", "non-breaking space"),
+        ("```toml\nrounds = 5\n```", "Delete the lines with"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, complaint):
     (tmp_path / "bad.toml").write_text(text, "utf-8")
@@ -164,3 +167,14 @@ def test_any_bytes_are_read_or_refused(tmp_path_factory, data):
     path.write_bytes(data)
     with contextlib.suppress(InputError):
         assert all(isinstance(key, str) for key in read_source(path))
+
+
+def test_a_methods_table_is_found_in_any_case_and_never_ignored():
+    assert from_words("algorithm=ditto", "Methods.Ditto.algorithm.lam=0.25").algorithm.lam == 0.25
+    with pytest.raises(InputError, match="Did you mean 'ditto'"):
+        from_words("methods.dito.algorithm.lam=0.25")
+
+
+def test_an_option_has_no_options():
+    with pytest.raises(InputError, match=r"Unknown key 'local\.schedule\.decay'"):
+        from_words("local.schedule=step", "local.schedule.decay=0.5")

@@ -41,7 +41,6 @@ UPLOADS_A_ROUND = {"fedbuff": 10, "fedasync": 1}
 STEADY = {"subfedavg": {"algorithm.target": 0}, "fedfomo": {"algorithm.downloads": 2}}
 # Options under which a method reaches its later stages within three rounds.
 EVENTFUL = {
-    "lgfedavg": {"algorithm.warmup_rounds": 1},
     "cfl": {"algorithm.min_round": 0, "algorithm.split_every": 2}
     | {"algorithm.eps1": 100, "algorithm.eps2": 0},
     "fedme": {"algorithm.cluster_rounds": [2], "partition.unlabelled": 50},

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import fedrt
 from fedrt.launcher.commands import export_command
+from fedrt.results.metrics import window
 from tests.methods.harness import Run, assert_differ, assert_same, make_data, normed
 
 TEN = make_data([12, 7, 10, 18, 6, 14, 8, 11, 15, 10])
@@ -31,7 +32,7 @@ def fedavg_models(run):
 
 @pytest.mark.parametrize(
     ("options", "counted"),
-    [({}, [3, 4, 5]), ({"window": 2}, [4, 5]), ({"every": 2, "window": 5}, [2, 4, 5])],
+    [({"window": 3}, [3, 4, 5]), ({"window": 2}, [4, 5]), ({"every": 2, "window": 5}, [2, 4, 5])],
 )
 def test_global_accuracy_is_the_mean_over_the_last_rounds(options, counted):
     run = Run("fedavg", data=TEN, cohort=3, rounds=5, eval=options)
@@ -152,3 +153,10 @@ def test_a_personal_model_is_exported_by_python_and_by_the_command(tmp_path):
     inputs = torch.tensor(data.test.inputs) * data.scale[0] + data.shift[0]
     expected = accuracy(module, inputs, torch.tensor(data.test.labels))
     assert result.clients[1]["accuracy"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("cohort", "rounds", "expected"), [(10, 100, 10), (4, 100, 4), (100, 30, 3), (10, 5, 1)]
+)
+def test_the_default_window_is_the_cohort_but_spares_the_early_rounds(cohort, rounds, expected):
+    assert window(None, cohort, rounds) == expected

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fedrt
 from fedrt import InputError, RunError
+from fedrt.algorithms.fedprox import FedProx
 from fedrt.results.folder import RunFolder
 from fedrt.runtime.checkpoints import Checkpoints
 from fedrt.runtime.store import Key, Store
@@ -149,3 +150,26 @@ def test_a_folder_of_each_format_opens_and_resumes(tmp_path, fixture):
     # Another processor may round differently.
     fresh = fedrt.run(old.folder / "config.toml", out=tmp_path / "fresh", quiet=True)
     torch.testing.assert_close(longer.model().state_dict(), fresh.model().state_dict())
+
+
+def test_a_resumed_run_keeps_its_devices_and_its_method(train):
+    folder = train(model="linear", rounds=1, devices="phones").folder
+    for change in ({"devices": "silos"}, {"devices.dropout": 0.5}, {"algorithm": FedProx}):
+        with pytest.raises(InputError, match=f"another {next(iter(change))}"):
+            fedrt.resume(folder, rounds=2, **change)
+
+
+def test_without_a_checkpoint_results_are_replaced_only_by_the_same(train):
+    first = train(model="linear", rounds=3, checkpoint={"every": 0})
+    expected = hashes(first)
+    with pytest.raises(InputError, match=r"no checkpoint.*changed: rounds"):
+        fedrt.resume(first.folder, rounds=2)
+    assert len(fedrt.load(first.folder).rounds) == 3
+    assert hashes(fedrt.resume(first.folder, quiet=True)) == expected
+
+
+def test_an_extended_run_averages_the_rounds_that_an_unbroken_one_tests(train):
+    settings = {"model": "linear", "eval": {"every": 0, "window": 3}}
+    extended = fedrt.resume(train(rounds=1, **settings).folder, rounds=2, quiet=True)
+    first, second = (record["accuracy"] for record in extended.rounds)
+    assert first != second == extended.summary["global_accuracy"]

@@ -24,7 +24,7 @@ def test_bytes_of_a_thousand_weights_and_five_clients(train, algorithm, size, tr
     # SCAFFOLD's control goes to the coordinator after each visit, and comes back for the next.
     states = [record["bytes"]["state"] for record in result.rounds]
     assert states == ([20_000, 40_000] if algorithm == "scaffold" else [0, 0])
-    assert [row["bytes_up"] for row in result.clients] == [2 * size // 5] * 5
+    assert [row["payload_up"] for row in result.clients] == [2 * size // 5] * 5
     assert result.summary["bytes"]["payload_up"] == 2 * size
 
 

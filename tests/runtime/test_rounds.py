@@ -130,6 +130,7 @@ def test_every_kind_of_upload_in_each_transfer_mode(train, transfer, workers):
     ("upload", "complaint"),
     [
         (lambda device, model: model, "returned a Weights"),
+        (lambda device, model: {7: Mean(model)}, "a key that is not a string"),
         (lambda device, model: {"update": Mean("text")}, "takes Weights, a tensor or a number"),
         (lambda device, model: {"update": object()}, "cannot be sent or kept"),
         (lambda device, model: {"update": (Mean, Sum)[device.id](model)}, "Mean from some"),

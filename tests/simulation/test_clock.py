@@ -78,6 +78,15 @@ def test_partial_work_takes_the_steps_that_fit_in_one_stack(train, table, monkey
     assert max(stacks) == 1
 
 
+def test_partial_work_allows_for_an_upload_that_is_not_compressed(train, table):
+    # 2,000 bytes down and 4,000 up take 6 s at 8 kbit/s, which leaves time for 4 steps.
+    text = "step_seconds,down_mbit_per_s,up_mbit_per_s\n1,0.008,0.008"
+    settings = constant_clients(10) | {"model": lambda: Vector(1000), "local": ONE_STEP}
+    devices = table(text, deadline_seconds=10, partial=True)
+    result = train(devices=devices, compression={"name": "fp16", "direction": "down"}, **settings)
+    assert (result.rounds[0]["simulated_seconds"], result.rounds[0]["discarded"]) == (10, [])
+
+
 def test_overselection_keeps_the_first_to_finish(train, table):
     devices = table("step_seconds\n4\n1\n9\n3", overselect=2)
     settings = constant_clients(1, 1, 1, 1) | {"cohort": 2, "local": ONE_STEP}
@@ -96,7 +105,7 @@ def test_absent_devices_are_not_sampled_and_dropouts_send_nothing(train, table):
     result = train(algorithm=Numbered, devices=devices, **settings)
     assert [(r["clients"], r["discarded"]) for r in result.rounds] == [([1, 2], [1])] * 4
     assert final(result).item() == 4 * 3
-    assert [row["bytes_up"] for row in result.clients] == [0, 0, 16]
+    assert [row["payload_up"] for row in result.clients] == [0, 0, 16]
 
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "fedbuff"])
@@ -148,6 +157,8 @@ def test_profiles_as_spreadsheets_save_them(tmp_path, data):
         ("step_seconds,client\n1,0\n2,0", "two rows for one client"),
         ("step_seconds,client\n1,0", "no row for client 1"),
         ("step_seconds,share\n1,1\n2,", "needs a share in every row"),
+        ("name,step_seconds,notes\nold,1,\nnew,2,dear\nTotal,3,", "line 4, sums up"),
+        ("", "has no column step_seconds"),
     ],
 )
 def test_bad_profiles_are_refused_with_the_place(train, table, text, complaint):

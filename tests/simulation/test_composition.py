@@ -18,9 +18,10 @@ def test_every_method_runs_with_dropouts_deadlines_and_codes(train, name):
         # Its round is a single upload.
         settings["rounds"] = 15
     if name == "subfedavg":
-        with pytest.raises(InputError, match="bare tensor"):
-            train(**settings)
-        settings["compression"] = "none"
+        for wrapper, other in (("compression", "attack"), ("attack", "compression")):
+            with pytest.raises(InputError, match=f"^{wrapper}.*bare tensor"):
+                train(**settings | {other: "none", "clients": 5})
+        settings |= {"compression": "none", "attack": "label_flip"}
     result = train(**settings)
     assert result.summary["personalized_accuracy"] is not None
     assert (result.summary["bytes"]["discarded"] > 0) == (name not in ("local", "centralized"))

@@ -52,6 +52,8 @@ def test_sums_and_numbers_are_made_robust_too(train):
 
     (record,) = train(algorithm=Several, aggregation="median", **FIVE).rounds
     assert (record["sum"], record["number"]) == ([5, 5], 1)
+    clipping = {"name": "clip", "norm": 0.1}
+    assert train(algorithm=Several, aggregation=clipping, **FIVE).rounds[0]["number"] == 1
 
 
 @pytest.mark.parametrize("rule", ["median", "trimmed_mean", "krum", "geometric_median"])

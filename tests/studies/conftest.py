@@ -88,7 +88,7 @@ def make_run(runs):
             "global_accuracy": curve[-1],
             "personalized_accuracy": sum(clients) / len(clients),
             "personalizes": method not in ("fedavg", "fedprox"),
-            "identity": {"the data": "a"},
+            "identity": {"data": "a"},
         }
         (folder / "summary.json").write_text(json.dumps(figures | dict(summary)))
         return folder

@@ -138,7 +138,7 @@ def test_comparable_runs_get_no_warning(make_run, runs):
         ({"seed": 1}, "different seeds"),
         ({"partition__alpha": 0.5}, "Not comparable in partition.alpha"),
         ({"local__batch_size": 5}, "Not comparable in local.batch_size"),
-        ({"summary": {"identity": {"the data": "b"}}}, "read different data"),
+        ({"summary": {"identity": {"data": "b"}}}, "read different data"),
         ({"workers": 4}, "Seconds are not comparable"),
         ({"summary": {"versions": {"torch": "1"}}}, "different versions"),
         ({"finished": False}, "(3 of 3 rounds)"),

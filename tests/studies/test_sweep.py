@@ -81,6 +81,14 @@ def test_finished_runs_are_skipped_as_the_grid_grows(fedrt_command, fragile, tmp
     assert fedrt_command("sweep", f"algorithm={fragile}", "force=true", *WORDS)[0] == 0
 
 
+def test_a_run_that_was_extended_does_not_stand_for_its_old_length(fedrt_command, tmp_path):
+    assert fedrt_command("sweep", "out=s", *WORDS)[0] == 0
+    (folder,) = tmp_path.glob("s/fedavg*")
+    fedrt.resume(folder, rounds=3, quiet=True)
+    status, _, error = fedrt_command("sweep", "out=s", *WORDS)
+    assert (status, "has rounds=3, not 2" in error) == (2, True)
+
+
 def test_a_sweep_goes_past_a_failure_and_later_resumes_it(fedrt_command, fragile, tmp_path):
     words = ["sweep", f"algorithm={fragile},fedavg", "checkpoint.every=1", "out=s", *WORDS]
     (tmp_path / "trouble").write_text("")

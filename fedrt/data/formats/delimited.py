@@ -32,12 +32,15 @@ def read_cells(path: Path, key: str) -> tuple[str, Array, dict[str, Array]]:
     """The separator, the rows' line numbers and the columns of a table whose header has `key`."""
     with open_text(path) as file:
         top = [tables.loose(text) for text in _tidy(list(itertools.islice(file, MAX_TITLE_LINES)))]
+    if not any(tables.loose(key) in text for text in top):
+        raise InputError(f"{path} has no column {key}. Name its columns in a row above the values.")
     if tables.loose(key) in top:
         # One column has no separator to find, and its cells may have decimal commas.
         header = _Header("\t", top.index(tables.loose(key)) + 1, [key], 1)
     else:
         header = _find_header(path, key)
     lines, columns = _columns(path, header)
+    _refuse_totals(path, lines, columns)
     stripped = {name: np.strings.strip(own, _UNSEEN) for name, own in columns.items() if name}
     return header.separator, lines, stripped
 
@@ -53,9 +56,7 @@ def read(path: Path, reading: Reading) -> Raw:
         if plays.are_windows(windows, labels):
             return replace(plays.from_windows(windows, labels, columns["character_id"]), named=True)
 
-    summing = [name for name in columns if columns[name][-1].strip().lower() in _TOTALS]
-    if any((columns[name] == columns[name][-1]).sum() == 1 for name in summing):
-        raise InputError(f"{path}, line {lines[-1]}, sums up the rows above it. Delete it.")
+    _refuse_totals(path, lines, columns)
 
     def where(row: int) -> str:
         return f"{path}, line {lines[row]}"
@@ -66,6 +67,12 @@ def read(path: Path, reading: Reading) -> Raw:
     numbers = _numbers(measured, header.separator, reading.decimal, where)
     words = {name: _composed(column) for name, column in columns.items() if name not in numbers}
     return tables.build(numbers | words, roles, where)
+
+
+def _refuse_totals(path: Path, lines: Array, columns: dict[str, Array]) -> None:
+    summing = [name for name in columns if columns[name][-1].strip().lower() in _TOTALS]
+    if any((columns[name] == columns[name][-1]).sum() == 1 for name in summing):
+        raise InputError(f"{path}, line {lines[-1]}, sums up the rows above it. Delete it.")
 
 
 def _tidy(row: list[str]) -> list[str]:

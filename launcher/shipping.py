@@ -1,0 +1,54 @@
+"""Carries a job to a rank that is started afresh, with the objects of a script or a notebook."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import cloudpickle
+
+from fedrt.base import references
+from fedrt.base.errors import InputError
+from fedrt.runtime.job import Job
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """It goes from a launcher to its own children, through a pipe, and is never stored."""
+
+    files: list[Path]
+    config: bytes
+    notes: tuple[str, ...]
+    identity: dict[str, str]
+
+    @staticmethod
+    def of(job: Job) -> "Shipment":
+        try:
+            config = cloudpickle.dumps(job.config)
+        except Exception as error:
+            raise InputError(
+                f"An object from Python cannot reach the workers ({references.describe(error)}). "
+                "Name it as file.py:name, or set workers=0."
+            ) from error
+        return Shipment(list(references.FILES), config, job.notes, job.identity)
+
+    def open(self) -> Job:
+        """The data is mapped from the cache again, not copied."""
+        for path in filter(Path.is_file, self.files):
+            references.import_file(path)
+        job = Job.load(cloudpickle.loads(self.config), notes=self.notes)
+        # Only the launcher knows the file behind a script's classes.
+        vars(job)["identity"] = self.identity
+        return job
+
+
+@contextlib.contextmanager
+def main_hidden() -> Iterator[None]:
+    """Otherwise a spawned process runs the caller's script again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
