@@ -44,6 +44,7 @@ class Workload:
     settings: dict
     test_size: int = 10_000
     flower: bool = False
+    clock: bool = False
 
 
 # The first round warms up, and is not timed.
@@ -54,8 +55,11 @@ WORKLOADS = {
         | {"model": "lenet5", "model.init": "fedzoo", "clients": 100, "cohort": 10, "rounds": 4}
         | {"partition": "label_skew", "partition.classes": 8, "local.epochs": 5},
         flower=True,
+        clock=True,
     ),
-    "tiny_lenet5": Workload("cifar10", TINY | {"model": "lenet5", "clients": 1000, "rounds": 6}),
+    "tiny_lenet5": Workload(
+        "cifar10", TINY | {"model": "lenet5", "clients": 1000, "rounds": 8}, clock=True
+    ),
     "tiny_mlp": Workload("mnist", TINY | {"model": "mlp", "clients": 1200, "rounds": 11}),
     "mnist_cnn": Workload(
         "mnist",
@@ -77,6 +81,8 @@ def contenders(workload, device):
     yield "fedrt", [script("fedrt")], CORES
     yield "fedrt, no compiler", [script("fedrt"), "engine.kernel=torch"], CORES
     yield "fedrt, sequential", [script("fedrt"), "engine=sequential"], CORES
+    if workload.clock:
+        yield "fedrt, devices=phones", [script("fedrt"), "devices=phones"], CORES
     yield "plain loop", [script("pytorch")], CORES
     if importlib.util.find_spec("pfl"):
         yield "pfl-research x1", [script("pfl")], CORES
@@ -245,6 +251,19 @@ def table(results):
             yield f"| {' | '.join(cells)} |"
 
 
+def phase_table(results):
+    """Means, since a checkpoint falls only in some rounds."""
+    names = ("compute", "evaluate", "transfer", "aggregate", "wait", "checkpoint")
+    yield f"| Workload | Contender | {' | '.join(name.title() for name in names)} |"
+    yield "|---" * (2 + len(names)) + "|"
+    for label, record in results["workloads"].items():
+        for name in ("fedrt", "fedrt, devices=phones"):
+            if rounds := [own for run in record["runs"].get(name, ()) for own in run["phases"]]:
+                total = sum(own["total"] for own in rounds)
+                shares = (f"{sum(own[phase] for own in rounds) / total:.1%}" for phase in names)
+                yield f"| {label} | {name} | {' | '.join(shares)} |"
+
+
 def setting(device):
     versions = {}
     for name in ("torch", "pfl", "flwr", "ray"):
@@ -281,7 +300,7 @@ def main():
         parser.error(f"{options.results} does not exist yet; name a workload")
     for name in options.workloads:
         run(name, options, results)
-    print("\n".join(table(results)))
+    print(*table(results), "", *phase_table(results), sep="\n")
 
 
 if __name__ == "__main__":

@@ -12,11 +12,13 @@ import time
 import torch
 from torch.nn import functional
 
+from fedrt.base.streams import seeded
 from fedrt.launcher.prepare import load_job
 
 SETTINGS = json.loads(os.environ["WORKLOAD"])
 DEVICE = torch.device(SETTINGS["device"])
 TEST_BATCH = 250
+torch.manual_seed(0)
 
 
 def announce(accuracy):
@@ -45,8 +47,9 @@ def shuffled_rows(client):
 
 
 def new_model():
-    torch.manual_seed(job().config.seed)
-    return job().config.model.build(job().dataset).to(DEVICE)
+    """With the weights that fedrt starts from."""
+    with seeded(job().config.seed, "model", ""):
+        return job().config.model.build(job().dataset).to(DEVICE)
 
 
 def new_optimizer(parameters, lr):

@@ -68,6 +68,12 @@ def pin(seat: Seat, threads: int) -> None:
         mallopt(M_TRIM_THRESHOLD, 2**30)
 
 
+def release_memory() -> None:
+    """After trying out a model, which takes several copies of it that no round needs."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def release_threads() -> None:
     """Ends OpenMP's idle threads, which a fork would lose and a change of mode would miss."""
     with contextlib.suppress(AttributeError, OSError, TypeError):

@@ -11,6 +11,7 @@ from fedrt.runtime.device import Site
 from fedrt.runtime.driver import Work, blame, drive
 from fedrt.runtime.folding import Fold, new_fold
 from fedrt.runtime.job import Job
+from fedrt.runtime.placement import release_memory
 from fedrt.runtime.visit import NO_STATE, Terms, Visit, is_wrapped
 from fedrt.transport.packing import Message, Packet, pack
 from fedrt.transport.tensors import Crew
@@ -24,6 +25,7 @@ class Worker:
         self.unpack = self.site.unpack
         # A pooled exchange's shared download, and its sums so far.
         self._shared, self._sums = NO_STATE, Fold()
+        release_memory()
 
     def handle(self, task: Message) -> Message:
         started, clock = time.time(), time.perf_counter()

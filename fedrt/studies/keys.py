@@ -13,7 +13,10 @@ INCIDENTAL = (
 # They state the problem. Where several would tell the same runs apart, the first does.
 CONDITIONS = (
     "data.name", "data.path", "partition.name", "model.name", "data", "partition", "clients",
-    "local.epochs", "cohort", "rounds", "eval.newcomers", "loss", "model", "attack", "devices",
+    "local.epochs", "cohort", "rounds", "eval.newcomers", "loss", "model", "attack",
+    # A deadline, over-selection and partial work are ways to solve it.
+    "devices.name", "devices.availability", "devices.dropout", "devices.step_seconds",
+    "devices.down_mbit_per_s", "devices.up_mbit_per_s", "devices.latency_seconds",
 )
 # Fair comparisons let each method have its own.
 METHODS_OWN = ("algorithm", "finetune", "local.lr", "eval.name", "personal_init")

@@ -70,8 +70,8 @@ def test_a_table_of_devices_is_valid(text, tmp_path):
 @pytest.mark.parametrize(("command", "words"), commands(), ids=str)
 def test_a_command_has_valid_settings(command, words, monkeypatch, capsys):
     """The reader's own files are left out, and nothing is trained or downloaded."""
-    words = [word for word in words if ".py:" not in word]
-    words = [str(ROOT / word) if word.endswith(".toml") else word for word in words]
+    words = [word.replace("examples/", f"{ROOT}/examples/") for word in words]
+    words = [word for word in words if "=my_" not in word]
     if command == "sweep":
         monkeypatch.setattr(sys, "argv", ["fedrt", "sweep", *words, "dry_run=true"])
         monkeypatch.setattr(sys, "path", list(sys.path))

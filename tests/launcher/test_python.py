@@ -130,7 +130,7 @@ def test_the_default_models_options_are_accepted(train):
     tokens = np.arange(240).reshape(40, 6) % 5
     settings = {"rounds": 1, "data.vocabulary": 5, "model.embedding_width": 3}
     result = train(data={"x_train": tokens, "y_train": tokens[:, 0] % 2}, **settings)
-    assert result.model().state_dict()["embedding.weight"].shape[1] == 3
+    assert next(result.model().parameters()).shape == (5, 3)
 
 
 def test_a_method_cannot_overwrite_a_recorded_figure(train):

@@ -220,7 +220,7 @@ def test_the_checklist_is_filled_in(make_run, runs):
         "| The setting rewards global methods | no | This setting rewards personalized methods. |",
         "| Sample rate (C) | yes | 0.1, or 10 clients a round |",
         "| Partition and level | yes | dirichlet, alpha=0.1 |",
-        "as the mean of the last 3 rounds",
+        "as the mean of the last 1 round",
         r"| Preprocessing | yes | divide_by 255, mean \[0.5\] |",
         "| At least three runs | no |",
         "local.lr=0.1",
