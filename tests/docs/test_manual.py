@@ -71,6 +71,7 @@ def test_a_table_of_devices_is_valid(text, tmp_path):
 def test_a_command_has_valid_settings(command, words, monkeypatch, capsys):
     """The reader's own files are left out, and nothing is trained or downloaded."""
     words = [word.replace("examples/", f"{ROOT}/examples/") for word in words]
+    words = [re.sub(r"my_\w+\.py:\w+,", "", word) for word in words]
     words = [word for word in words if "=my_" not in word]
     if command == "sweep":
         monkeypatch.setattr(sys, "argv", ["fedrt", "sweep", *words, "dry_run=true"])
