@@ -18,6 +18,11 @@ class Options(BaseModel):
         defer_build=True,
     )
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        # In a new process, older versions of pydantic would leave the class unbuilt.
+        type(self).model_rebuild()
+        super().__setstate__(state)
+
 
 class Part(Options):
     """A component that `part=name` picks and `part.option=value` adjusts."""
