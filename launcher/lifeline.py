@@ -9,6 +9,8 @@ from typing import NoReturn
 
 LOST = 75
 POLL_SECONDS = 0.1
+# How long a rank holds back its exit, so that the one that knows the cause can say it first.
+COURTESY_SECONDS = 0.5
 
 
 def leave(status: int) -> NoReturn:

@@ -19,8 +19,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from fedrt.base.errors import InputError, RunError
-from fedrt.launcher.lifeline import LOST, POLL_SECONDS, follow_parent, leave
+from fedrt.base.errors import InputError, LinkError, RunError
+from fedrt.launcher.lifeline import COURTESY_SECONDS, LOST, POLL_SECONDS, follow_parent, leave
 from fedrt.launcher.shipping import Shipment, main_hidden
 from fedrt.results.observers import Callback
 from fedrt.runtime.job import Job
@@ -113,7 +113,7 @@ def _supervise(
                 relay.round(int(text))
                 continue
             if kind == "lost":
-                return f"Rank {text} died or stopped answering."
+                return text
             if kind == "finished":
                 return None
             raise (InputError if kind == "refused" else RunError)(text)
@@ -149,6 +149,9 @@ def _rank(
             reporter.send_bytes(f"{kind} {text}".encode(errors="replace"))
         leave(status)
 
+    def on_loss(lost: int) -> None:
+        report("lost", f"Rank {lost} died or stopped answering.", LOST)
+
     def on_round(record: dict[str, Any]) -> None:
         reporter.send_bytes(f"round {record['round']}".encode())
 
@@ -158,7 +161,7 @@ def _rank(
         follow_parent(parent)
         ranks = len(placement.seats)
         meeting = Meeting(dist.FileStore(str(store), -1), rank, ranks, secret)
-        world = World(meeting, "127.0.0.1", on_loss=lambda lost: report("lost", lost, LOST))
+        world = World(meeting, "127.0.0.1", on_loss)
         if rank:
             work(job, placement, world)
             leave(0)
@@ -166,9 +169,12 @@ def _rank(
         report("finished", "", 0)
     except InputError as error:
         report("refused", error, 2)
+    except LinkError as error:
+        time.sleep(COURTESY_SECONDS)
+        report("lost", error, LOST)
     except RunError as error:
         report("failed", error, 1)
     except Exception:
-        # A transfer with a dead peer fails too. If that is the cause, its report comes first.
-        time.sleep(1)
+        # Meeting a dead peer fails too.
+        time.sleep(COURTESY_SECONDS)
         report("failed", f"Rank {rank} failed.\n{traceback.format_exc()}", 1)

@@ -16,9 +16,9 @@ import psutil
 import torch.distributed as dist
 
 import fedrt
-from fedrt.base.errors import InputError, RunError
+from fedrt.base.errors import InputError, LinkError, RunError
 from fedrt.engine.options import EngineOptions
-from fedrt.launcher.lifeline import LOST, follow_parent, leave
+from fedrt.launcher.lifeline import COURTESY_SECONDS, LOST, follow_parent, leave
 from fedrt.launcher.placement import Host, place
 from fedrt.results.folder import RUNS, RunFolder
 from fedrt.results.identity import name_of
@@ -31,8 +31,6 @@ MARKER = ".launcher"
 RUN_ID = "TORCHELASTIC_RUN_ID"
 # Settings that may differ from host to host.
 LOCAL_KEYS = ("path", "test_path", "glove")
-# How long a rank holds back its exit, so that the one that knows the cause can say it first.
-COURTESY_SECONDS = 0.5
 _runs = itertools.count()
 
 
@@ -65,7 +63,8 @@ def peers() -> Iterator[Meeting | None]:
         except BaseException as error:
             interrupted = isinstance(error, KeyboardInterrupt)
             # A transfer with a lost peer fails too. If that is the cause, its report comes first.
-            if meeting.rank if interrupted else not isinstance(error, InputError | RunError):
+            own = isinstance(error, InputError | RunError) and not isinstance(error, LinkError)
+            if meeting.rank if interrupted else not own:
                 time.sleep(COURTESY_SECONDS)
             meeting.withdraw(error)
             raise

@@ -1,7 +1,8 @@
-"""The two ways in which a run ends badly."""
+"""The ways in which a run ends badly."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -10,6 +11,19 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run failed after it had started."""
+
+
+class LinkError(RunError):
+    """A transfer failed, as it does with a lost peer. No method is to blame."""
+
+
+@contextmanager
+def link_errors(kind: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        cause = str(error).partition("\n")[0]
+        raise LinkError(f"A link between the ranks broke ({cause}).") from error
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fedrt.base.errors import InputError, RunError
+from fedrt.base.errors import InputError, LinkError, RunError
 from fedrt.base.references import spell
 from fedrt.results.folder import RunFolder
 from fedrt.results.observers import Callback, Observers, Progress
@@ -114,6 +114,8 @@ def work(job: Job, placement: Placement, world: World) -> None:
                 reply.body["receiving"] = receiving
                 spoke.send(announcement(reply))
                 send_buffers(tensors, 0, reply)
+        except LinkError:
+            raise
         except (InputError, RunError) as error:
             # The coordinator reports it. Its exit then ends this process.
             spoke.send({"error": str(error), "refused": isinstance(error, InputError)})

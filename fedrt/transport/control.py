@@ -10,7 +10,7 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from fedrt.base.errors import RunError
+from fedrt.base.errors import RunError, link_errors
 
 LARGEST_MESSAGE = 256 * 2**20
 LINGER_MS = 1000
@@ -157,7 +157,8 @@ class Hub(Channel):
         return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def send(self, rank: int, body: dict[str, Any]) -> None:
-        self.socket.send_multipart([self._routes[rank], self._encode(body)])
+        with link_errors(zmq.ZMQError):
+            self.socket.send_multipart([self._routes[rank], self._encode(body)])
 
     def ready(self, seconds: float = 0) -> bool:
         """Whether `receive` would return at once."""

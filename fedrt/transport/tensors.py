@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fedrt.base.errors import link_errors
+
 # A lost peer is noticed by the control channel. This only has to outlast a busy one.
 PATIENCE = timedelta(days=7)
 LEADER = 1
@@ -40,12 +42,15 @@ class TensorLink:
         for key, buffer in staged.items():
             if buffer.device != self.carrier:
                 staged[key] = self._allocate(buffer.numel()).copy_(buffer)
-        self._finish([dist.isend(staged[id(b)], peer) for b in buffers if b.numel()], buffers)
+        with link_errors(RuntimeError):
+            transfers = [dist.isend(staged[id(b)], peer) for b in buffers if b.numel()]
+        self._finish(transfers, buffers)
 
     def expect(self, peer: int, sizes: Sequence[int]) -> Callable[[], list[Tensor]]:
         """Starts to receive in the background. The function that it returns waits for the end."""
         buffers = [self._allocate(size) for size in sizes]
-        transfers = [dist.irecv(buffer, peer) for buffer in buffers if buffer.numel()]
+        with link_errors(RuntimeError):
+            transfers = [dist.irecv(buffer, peer) for buffer in buffers if buffer.numel()]
 
         def wait() -> list[Tensor]:
             self._finish(transfers, buffers)
@@ -60,6 +65,7 @@ class TensorLink:
         pinned = self.carrier != self.device
         return torch.empty(size, dtype=torch.uint8, device=self.carrier, pin_memory=pinned)
 
+    @link_errors(RuntimeError)
     def _finish(self, transfers: Sequence[dist.Work | None], buffers: Sequence[Tensor]) -> None:
         for transfer in filter(None, transfers):
             transfer.wait()
@@ -82,13 +88,15 @@ class Crew:
     def broadcast(self, tensor: Tensor) -> Tensor:
         """The leader's tensor. The others pass an empty one of its size."""
         tensor = tensor.to(self.carrier)
-        dist.broadcast(tensor, LEADER, self.group)
+        with link_errors(RuntimeError):
+            dist.broadcast(tensor, LEADER, self.group)
         return tensor
 
     def reduce(self, tensor: Tensor) -> Tensor:
         """The sum on the leader, and scraps elsewhere. It may overwrite `tensor`."""
         tensor = tensor.to(self.carrier).contiguous()
-        dist.reduce(tensor, LEADER, group=self.group)
+        with link_errors(RuntimeError):
+            dist.reduce(tensor, LEADER, group=self.group)
         return tensor
 
 

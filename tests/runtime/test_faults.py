@@ -89,6 +89,25 @@ def test_a_broken_rank_costs_no_bit(train, unbroken, monkeypatch, tmp_path, capf
     assert not list(result.folder.rglob("*.partial"))
 
 
+@pytest.mark.parametrize(("rank", "call"), [(0, "isend"), (0, "irecv"), (2, "broadcast")])
+def test_a_broken_transfer_is_not_blamed_on_the_method(train, monkeypatch, tmp_path, rank, call):
+    """The transfer may fail before anything else has noticed the lost peer."""
+    original, calls, marker = getattr(dist, call), itertools.count(1), tmp_path / "broken"
+
+    def failing(*args):
+        if dist.get_rank() == rank and next(calls) == 5 and not marker.exists():
+            marker.touch()
+            raise RuntimeError("Connection reset by peer")
+        return original(*args)
+
+    monkeypatch.setattr(dist, call, failing)
+    seen = []
+    settings = STATEFUL | {"transfer": "pooled", "checkpoint": {"every": 2}}
+    train(workers=2, on_round=lambda record: seen.append(record["round"]), **settings)
+    assert marker.exists()
+    assert seen == [1, 2, 3, 4, 5]
+
+
 def test_restarts_are_bounded_and_the_run_can_go_on(train, unbroken, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         sabotage(patch, "start", signal.SIGKILL, None)
