@@ -7,7 +7,7 @@ from fedrt.launcher import torchrun
 from fedrt.launcher.listing import print_listing
 from fedrt.launcher.prepare import load_job
 from fedrt.launcher.result import Result
-from fedrt.launcher.settings import Word, parse_words, read_source
+from fedrt.launcher.settings import parse_words, read_source
 from fedrt.launcher.start import saved_layers, start
 from fedrt.partitions import report
 from fedrt.results.folder import RunFolder, save_module
@@ -33,8 +33,9 @@ def resume_command(words: list[str]) -> None:
 
 def export_command(words: list[str]) -> None:
     folder, layer = parse_words(words)
-    client, out = layer.pop("client", Word()).value, Path(layer.pop("out", ""))
-    if folder is None or not isinstance(client, int) or not out.name:
+    word, out = layer.pop("client", ""), Path(layer.pop("out", ""))
+    client = int(word) if word.isdecimal() else str(word)
+    if folder is None or not word or not out.name:
         raise InputError("Write: fedrt export RUN_DIR client=N out=FILE.safetensors")
     if out.exists() or not out.parent.is_dir():
         raise InputError(f"Cannot write {out}. Set out to a new file in a folder that exists.")

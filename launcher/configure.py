@@ -4,6 +4,7 @@ import difflib
 import functools
 import inspect
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -95,7 +96,9 @@ def _canonical(layer: Mapping[str, Any]) -> Layer:
         key = f"{section}{dot}{'name' if option.lower() == 'name' else option}"
         if key.endswith(".name") or key == "loss":
             if isinstance(value, int | float | list):
-                raise InputError(f"{section} takes a name, not {value!r}.")
+                hint = " For natural clients, give examples as (input, label, client)."
+                hint *= section == "data" and isinstance(value, list)
+                raise InputError(f"{section} takes a name, not {reprlib.repr(value)}.{hint}")
             if isinstance(value, str):
                 is_path = is_reference(value) or simulation.devices.is_file(value)
                 value = str(value) if is_path else value.strip().lower()
@@ -130,6 +133,9 @@ def _build(kind: type[T], options: Mapping[str, Any], prefix: str) -> T:
         field = fields.get(top) or fields.get(top.lower())
         if field is None or (nested and not isinstance(given.get(field, {}), dict)):
             owner = f" for {prefix[:-1]}={spell(options['name'])}" if "name" in options else ""
+            kinds = simulation.KINDS.get(prefix[:-1], {})
+            if others := [name for name, other in kinds.items() if top in other.model_fields]:
+                raise InputError(f"{prefix}{top} needs {prefix[:-1]}={' or '.join(others)}.")
             valid = [prefix + name for name in kind.model_fields]
             raise unknown(f"key{owner}", prefix + option, valid)
         for key in reversed(nested):
@@ -171,6 +177,6 @@ def _unknown_key(key: str) -> InputError:
     dotted = [f"{name}.{option}" for name, kind in SECTIONS.items() for option in kind.model_fields]
     valid = [*Config.model_fields, *(key for key in dotted if not key.endswith(".name"))]
     nearest = [own for own in valid if own.endswith(f".{key.lower()}")]
-    nearest = nearest or difflib.get_close_matches(key.lower(), valid, n=1, cutoff=0.4)
+    nearest = nearest or difflib.get_close_matches(key.lower(), valid, n=1, cutoff=0.6)
     guess = f" Did you mean '{nearest[0]}'?" if nearest else ""
     return InputError(f"Unknown key '{key}'.{guess} `fedrt list options` shows them all.")

@@ -14,12 +14,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from fedrt.base.errors import InputError
+from fedrt.base.errors import InputError, unknown
 from fedrt.launcher.prepare import load_job
 from fedrt.launcher.settings import Layer, read_toml
 from fedrt.launcher.start import saved_layers
 from fedrt.plugin.weights import Weights
-from fedrt.results.files import FORMAT_VERSION
+from fedrt.results.files import FORMAT_VERSION, as_text
 from fedrt.results.folder import RunFolder
 from fedrt.runtime.coordinator import Coordinator
 from fedrt.runtime.job import Job
@@ -30,6 +30,7 @@ from fedrt.runtime.store import Store
 from fedrt.runtime.worker import Worker
 
 CPU = torch.device("cpu")
+MAX_NAMED = 30
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,16 @@ class Result:
         module.load_state_dict(safetensors.torch.load_file(self.folder / "model.safetensors"))
         return module.eval()
 
-    def personal_model(self, client: int) -> nn.Module:
-        """The model behind a client's accuracy, fine-tuning included, from the last checkpoint."""
+    def personal_model(self, client: int | str) -> nn.Module:
+        """The model behind a client's accuracy, fine-tuning included, from the last checkpoint.
+
+        `client` is its number, or the name that the data gives it.
+        """
+        if isinstance(client, str):
+            numbers = {row["name"]: row["client"] for row in self.clients}
+            if as_text(client) not in numbers:
+                raise unknown("client", client, list(numbers)[:MAX_NAMED])
+            client = int(numbers[as_text(client)])
         if not 0 <= client < self._job.partition.clients:
             raise InputError(
                 f"The clients are 0 to {self._job.partition.clients - 1}, not {client}."

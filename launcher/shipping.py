@@ -39,7 +39,7 @@ class Shipment:
         for path in filter(Path.is_file, self.files):
             references.import_file(path)
         job = Job.load(cloudpickle.loads(self.config), notes=self.notes)
-        # Only the launcher knows the file behind a script's classes.
+        # A copy of a script's class need not have the original's digest.
         vars(job)["identity"] = self.identity
         return job
 

@@ -31,4 +31,5 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:
     choices = sorted(valid)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1, cutoff=0.5)
     guess = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    guess += f" Write several as [{name}]." if "," in name else ""
     return InputError(f"Unknown {kind} '{name}'.{guess} Choose from: {', '.join(choices)}.")

@@ -20,7 +20,7 @@ from fedrt.plugin.device import Trained
 from fedrt.plugin.layout import Layout, intersection
 from fedrt.plugin.local import Local
 from fedrt.plugin.rules import Rule
-from fedrt.plugin.weights import Weights
+from fedrt.plugin.weights import Operand, Weights
 
 if TYPE_CHECKING:
     from fedrt.engine.engine import Engine
@@ -111,6 +111,22 @@ def _kind(value: Any) -> Hashable:
     return (value,)
 
 
+class Moving(Weights):
+    """What a rule steps. A new object would be lost, so `-=` and its like act in place here."""
+
+    def __iadd__(self, other: Operand) -> Weights:
+        return self.copy_(self + other)
+
+    def __isub__(self, other: Operand) -> Weights:
+        return self.copy_(self - other)
+
+    def __imul__(self, other: Operand) -> Weights:
+        return self.copy_(self * other)
+
+    def __itruediv__(self, other: Operand) -> Weights:
+        return self.copy_(self / other)
+
+
 class Stack:
     """Trainings of one kind, in falling order of steps."""
 
@@ -190,7 +206,8 @@ class Stack:
     def _pick(self, clients: int | slice) -> tuple[Weights, Rule]:
         def pick(value: Any) -> Any:
             if isinstance(value, Weights):
-                return value.like(value.flat[clients])
+                kind = Moving if isinstance(clients, slice) else Weights
+                return kind(value.layout, value.flat[clients])
             return value[clients] if isinstance(value, Tensor) else value
 
         fields = {name: pick(value) for name, value in self.operands.items()}

@@ -174,6 +174,8 @@ class Weights:
     def _combine(self, operation: Callable[..., Tensor], other: Operand) -> "Weights":
         if isinstance(other, Tensor):
             return self.like(operation(self.flat, other.to(self.flat)[..., None]))
+        if isinstance(other, dict):
+            raise TypeError("This is a value for each client. To get one, upload Mean(value).")
         if not isinstance(other, Weights):
             return self.like(operation(self.flat, other))
         if other.layout is self.layout:

@@ -84,11 +84,13 @@ class Progress(Observer):
             return
         self._printed = time.monotonic()
         left = timedelta(seconds=int((self.rounds - round) * self._seconds / self._counted))
+        lost = record.get("discarded")
         columns = [
             f"round {round:>{len(str(self.rounds))}}/{self.rounds}",
             *_show("loss {:.4f}", record["train_loss"]),
             *_show("accuracy {:5.2f}%", record["accuracy"]),
             *_show("personalized {:5.2f}%", record.get("personalized_accuracy")),
+            *_show("discarded {} of " + str(len(record["clients"])), len(lost) if lost else None),
             f"down {decimal(traffic['payload_down'])}",
             f"up {decimal(traffic['payload_up'])}",
             *_show("simulated {:,.1f} s", record.get("simulated_seconds")),

@@ -1,7 +1,5 @@
 """A configuration with its data loaded and divided: all that a rank needs to start."""
 
-import hashlib
-import inspect
 import json
 import math
 from collections.abc import Callable
@@ -9,7 +7,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +21,8 @@ from fedrt.data import Dataset
 from fedrt.engine.engine import Engine
 from fedrt.engine.feed import Rows
 from fedrt.partitions import Partition
-from fedrt.results.identity import CODE, Identity
+from fedrt.results.identity import Identity
+from fedrt.runtime.code import digest, identify
 from fedrt.runtime.config import Config
 from fedrt.simulation.devices import Fleet, Timed
 
@@ -119,7 +117,7 @@ class Job:
         config = self.config
         found = {"data": self.dataset.fingerprint}
         if split := getattr(config.partition, "path", None):
-            found["partition"] = _digest(Path(split).expanduser().read_bytes())
+            found["partition"] = digest(Path(split).expanduser().read_bytes())
         local = config.local
         if local.schedule == "cosine" or (local.schedule == "step" and not local.decay_every):
             found["rounds"] = str(config.rounds)
@@ -127,16 +125,12 @@ class Job:
             rows = [
                 sorted(row.model_dump(exclude_none=True).items()) for row in self.fleet.profiles
             ]
-            found["devices"] = _digest(json.dumps(rows).encode())
+            found["devices"] = digest(json.dumps(rows).encode())
         own = [type(config.algorithm)]
         names = (config.model.name, config.loss)
         own += [resolve(n) for n in names if is_reference(n) and "torchvision:" not in str(n)[:12]]
         for item in own:
-            item = item if inspect.isclass(item) or inspect.isfunction(item) else type(item)
-            for part in getattr(item, "__mro__", [item]):
-                if (path := _source_file(part)) and not part.__module__.startswith(LIBRARIES):
-                    text = path.read_bytes().replace(b"\r\n", b"\n")
-                    found[CODE + path.name] = _digest(text)
+            found |= identify(item)
         return found
 
     def _build(self, architecture: str) -> tuple[nn.Module, list[str]]:
@@ -147,25 +141,9 @@ class Job:
         return module, model.head_modules(module)
 
 
-# Their versions stand for their code.
-LIBRARIES = ("fedrt.", "torch.", "pydantic.")
-
-
 def versions() -> dict[str, str]:
     return {"fedrt": fedrt.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
 
 
 def load_data(config: Config) -> Dataset:
     return config.data.load(config.seed, regression=config.loss != "cross_entropy")
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def _source_file(item: Any) -> Path | None:
-    try:
-        path = Path(inspect.getfile(item))
-    except (TypeError, OSError):
-        return None
-    return path if path.is_file() else None

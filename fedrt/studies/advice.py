@@ -1,6 +1,7 @@
 """Says which approach a setting rewards: from the paper's tables, or by trying them."""
 
 import math
+import shlex
 import statistics
 from pathlib import Path
 from typing import Any
@@ -137,16 +138,30 @@ def verdict(rows: dict[str, Row], folder: Path) -> Advice:
         spread = rows[label].spread(figure)
         assert spread
         lines.append(f"  {label:<10} {' ± '.join(number(measure, *spread[:2]))}")
-    personal = max(("FedAvg+FT", "Local"), key=lambda label: statistics.fmean(scores[label]))
-    gaps = [own - shared for own, shared in zip(scores[personal], scores["FedAvg"], strict=True)]
-    approach: Approach | None = None
-    finding = f"Neither FedAvg nor {personal} is ahead under every seed."
-    if min(gaps) > 0 or max(gaps) < 0:
-        approach = "personalized" if gaps[0] > 0 else "global"
-        ahead, behind = (personal, "FedAvg") if gaps[0] > 0 else ("FedAvg", personal)
+
+    def better(*labels: str) -> str:
+        return max(labels, key=lambda label: statistics.fmean(scores[label]))
+
+    def contest(first: str, second: str) -> tuple[str | None, str]:
+        gaps = [own - other for own, other in zip(scores[first], scores[second], strict=True)]
+        if min(gaps) <= 0 <= max(gaps):
+            return None, f"Between {first} and {second}, the seeds disagree or tie."
+        ahead, behind = (first, second) if gaps[0] > 0 else (second, first)
         margin = number(measure, abs(statistics.fmean(gaps)))[0]
-        finding = f"{ahead} is ahead of {behind} under every seed, by {margin} on average."
-    if approach == "personalized" and personal == "Local":
-        finding += " Training alone does best, so federating may not pay here."
-    heading = f"{measure.title}, as the mean over clients, with its spread over {len(gaps)} seeds:"
-    return Advice(approach, (heading, *lines, finding, f"The runs are under {folder}."))
+        return ahead, f"{ahead} is ahead of {behind} under every seed, by {margin} on average."
+
+    leader, finding = contest("FedAvg", better("FedAvg+FT", "Local"))
+    approach: Approach | None = None
+    if leader:
+        approach = "global" if leader == "FedAvg" else "personalized"
+    federated = better("FedAvg", "FedAvg+FT")
+    winner, against_local = contest(federated, "Local")
+    answers = {federated: "Yes", "Local": "No", None: "Unclear"}
+    reasons = (
+        f"{measure.title}, as the mean over clients, with its spread over {SEEDS} seeds:",
+        *lines,
+        finding,
+        f"Does federating beat training alone? {answers[winner]}: {against_local}",
+        f"For test scores, and each client's: fedrt report {shlex.quote(str(folder))}",
+    )
+    return Advice(approach, reasons)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from fedrt.launcher.settings import Layer
 from fedrt.studies.keys import method_title
-from fedrt.studies.runs import Run, Summary
+from fedrt.studies.runs import Client, Run, Summary
 
 Figures = dict[str, float | None]
 
@@ -92,9 +92,13 @@ class Entry:
 
     def scores(self, name: str) -> list[float]:
         """A column of clients.csv, for the clients that trained and have data to be scored on."""
-        column = name + "_before_finetune" * self.borrowed
-        values = (getattr(client, column) for client in self.run.clients if not client.newcomer)
+        values = (self.score(client, name) for client in self.run.clients if not client.newcomer)
         return [value for value in values if value is not None]
+
+    def score(self, client: Client, name: str) -> float | None:
+        before = self.borrowed and not client.newcomer
+        value: float | None = getattr(client, name + "_before_finetune" * before)
+        return value
 
     @cached_property
     def clocks(self) -> dict[str, list[float]]:

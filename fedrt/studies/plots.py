@@ -141,7 +141,7 @@ class Plotter:
         panels[0].set_ylabel(_with_unit(CURVES[kind].partition(" after")[0]))
         self._legend(figure, [row.label for row in rows], marker="")
         note = "Lines are means over seeds, and bands span one standard deviation."
-        aim = " The dotted line is the target." * (kind == setting.curve)
+        aim = " The grey horizontal line is the target." * (kind == setting.curve)
         return Plot(CURVES[kind], note + aim, figure)
 
     def _line(self, axes: Axes, row: Row, kind: str, clock: str, indices: list[int]) -> float:
@@ -226,7 +226,7 @@ def _time(setting: Setting) -> Plot:
     axes.set_xlabel("Seconds a round")
     axes.set_xlim(0, 1.03 * left.max(initial=0) or 1)
     figure.legend(loc="outside upper center", ncols=len(PHASES))
-    note = "As the coordinator sees it. The grey parts are the simulator's own costs."
+    note = "As the coordinator sees it. Transfer includes the moving of clients' stored state."
     return Plot("Where a round's time goes", note, figure)
 
 

@@ -3,7 +3,7 @@
 import io
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,11 +49,11 @@ def report(
     return Report.of(paths, keys, metric, target)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """`rows`, `runs`, `rounds` and `clients` are lists of flat records, which pandas takes."""
 
-    comparison: Comparison = field(repr=False)
+    comparison: Comparison
     warnings: list[str]
 
     @staticmethod
@@ -122,10 +122,7 @@ class Report:
         return [
             names
             | own.model_dump(include=facts)
-            | {
-                score: getattr(own, score + "_before_finetune" * (entry.borrowed > own.newcomer))
-                for score in scores
-            }
+            | {score: entry.score(own, score) for score in scores}
             for names, _, entry in self._entries()
             for own in entry.run.clients
         ]
@@ -143,6 +140,8 @@ class Report:
         text = io.StringIO()
         self.show(Console(file=text, force_terminal=False, force_jupyter=False))
         return text.getvalue()
+
+    __repr__ = __str__
 
     def render(self, format: str) -> bytes:
         match format:

@@ -1,6 +1,7 @@
 """A comparison's tables, apart from any format."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from fedrt.studies.figures import COST, CURVES, MEASURES, QUALITY, TO_TARGET, Me
 
 # With more settings than this, the overview lists them downward.
 MAX_ACROSS = 6
+MAX_CLIENTS = 30
 UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
 
@@ -81,6 +83,7 @@ def details(setting: Setting, metric: str) -> list[Table]:
         if setting.curve == "accuracy" and metric == "personalized_accuracy":
             note += " To follow personal models instead, run with eval.personal_every=1."
         tables.append(_table(title, note, setting, TO_TARGET))
+    tables += _by_client(setting, "accuracy" if classifies else "loss")
     return tables + ([_searches(setting)] if setting.searches else [])
 
 
@@ -140,6 +143,35 @@ def _column(rows: Sequence[Row], figure: str, setting: Setting) -> dict[str, Cel
             text = f"in {reached} of {len(row.entries)} seeds" if reached else "not reached"
             cells[row.label] = Cell(text)
     return cells
+
+
+def _by_client(setting: Setting, score: str) -> list[Table]:
+    """For a few natural clients, such as hospitals, who are the same in every run."""
+    rosters = {tuple((c.name, c.test_size) for c in own.run.clients) for own in setting.entries}
+    roster = next(iter(rosters))
+    if (
+        setting.usual("partition.name") != "natural"
+        or len(rosters) > 1
+        or len(roster) > MAX_CLIENTS
+    ):
+        return []
+    measure = QUALITY[f"personalized_{score}"]
+
+    def cell(row: Row, place: int) -> Cell:
+        scores = [entry.score(entry.run.clients[place], score) for entry in row.entries]
+        known = [own for own in scores if own is not None]
+        if len(known) < len(scores):
+            return Cell()
+        spread = statistics.pstdev(known) if len(known) > 1 else None
+        mean, *std = number(measure, statistics.fmean(known), spread)
+        return Cell(mean, "".join(std))
+
+    rows = [
+        [Cell(name), Cell(f"{size:,}"), *(cell(row, place) for row in setting.rows)]
+        for place, (name, size) in enumerate(roster)
+    ]
+    header = ["Client", "Test examples", *(row.label for row in setting.rows)]
+    return [Table(f"Each client's {score}", "Few test examples give a rough figure.", header, rows)]
 
 
 def _searches(setting: Setting) -> Table:

@@ -107,7 +107,7 @@ def test_ranks_that_are_not_forked_get_a_scripts_objects_without_running_it_agai
     printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
     started, alone, spawned = printed.splitlines()
     assert (started, alone) == ("started", spawned)
-    assert "code:script.py" in spawned
+    assert "code:Mine" in spawned
 
 
 def test_a_method_from_a_file_reaches_a_new_process_and_a_lock_is_refused(tmp_path):
@@ -140,3 +140,38 @@ def test_a_method_cannot_overwrite_a_recorded_figure(train):
 
     with pytest.raises(fedrt.RunError, match="cannot set 'accuracy'"):
         train(algorithm=Boasting, **constant_clients(1))
+
+
+CELL = """
+RATE = {rate}
+def scaled(update):
+    return update {operator} RATE if "a" in {{"a", "b"}} else None
+class Mine(fedrt.FedAvg):
+    def server(self, fed):
+        fed.model += scaled(fed.ask(self.client, fed.sample(), model=fed.model)["update"])
+"""
+
+
+def test_an_edit_in_a_notebook_is_noticed_and_running_a_cell_again_is_none(train):
+    def define(before="", rate=1, operator="*"):
+        names = {"__name__": "__main__", "fedrt": fedrt}
+        exec(before + CELL.format(rate=rate, operator=operator), names)
+        return names["Mine"]
+
+    folder = train(algorithm=define(), model="linear", rounds=1).folder
+    for edited in (define(rate=2), define(operator="/")):
+        with pytest.raises(fedrt.InputError, match="changed: the code in Mine"):
+            fedrt.resume(folder, algorithm=edited, rounds=2)
+    again = fedrt.resume(folder, algorithm=define("# moved\n"), rounds=2, quiet=True)
+    assert len(again.rounds) == 2
+
+
+def test_natural_clients_go_by_their_names(train):
+    inputs, names = np.ones((40, 1), np.float32), np.repeat(["North", "South"], 20)
+    data = {"x_train": inputs, "y_train": (names == "South").astype(int), "client_train": names}
+    result = train(algorithm="local", data=data, model="linear", rounds=3, local={"lr": 1})
+    guesses = [result.personal_model(own)(torch.ones(1, 1)).argmax() for own in ("North", "South")]
+    assert guesses == [0, 1]
+    with pytest.raises(fedrt.InputError, match="Did you mean 'North'"):
+        result.personal_model("north")
+    assert "| South | 4 | 100.00 |" in fedrt.report(result.folder).render("markdown").decode()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import fedrt
 from fedrt import Algorithm, Each, FedAvg, Mean, RunError, Sum
 from tests.support import Add, Vector, constant_clients, final, hashes
 
@@ -143,3 +144,18 @@ def test_a_wrong_upload_is_explained(train, upload, complaint):
 
     with pytest.raises(RunError, match=complaint):
         train(algorithm=Wrong, **constant_clients(1, 1))
+
+
+def test_augmented_assignment_moves_a_rules_model_and_fields(train):
+    class Halving(fedrt.Rule):
+        size: fedrt.Weights
+
+        def step(self, batch, model):
+            model -= self.size
+            self.size /= 2
+
+    class Mine(FedAvg):
+        async def train(self, device, model):
+            return await device.train(model, Halving(model + 1), epochs=3)
+
+    assert final(train(algorithm=Mine, **constant_clients(1, 1))).item() == -1.75

@@ -105,7 +105,9 @@ def test_a_measured_answer_needs_the_same_winner_under_every_seed(
             tested = (100 - scores[seed],) * 2
             make_run(method, seed, tested, validation=scores[seed], finetune__epochs=epochs)
     (setting,) = fedrt.report(runs).comparison.settings
-    assert verdict({row.label: row for row in setting.rows}, runs).approach == approach
+    advice = verdict({row.label: row for row in setting.rows}, runs)
+    assert advice.approach == approach
+    assert f"training alone? {'Yes' if alone[0] == 50 else 'No'}" in str(advice)
 
 
 def test_it_measures_on_a_users_own_data(fedrt_command, tmp_path):

@@ -234,7 +234,8 @@ def _numbers(
             raise InputError(
                 f"{where(row)}, has no usable value in column '{name}' ('{column[row]}'; "
                 f"{bad.sum():,} of {len(bad):,} rows), which otherwise holds numbers. Mend or "
-                "drop those rows, or list the column in data.ignore or data.categorical."
+                "drop those rows, or list the column in data.ignore. If it holds a few codes "
+                "rather than measurements, list it in data.categorical."
             )
         numbers[name] = values
     return numbers
