@@ -96,6 +96,7 @@ def main() -> None:
         how = draws.choice([signal.SIGKILL, signal.SIGSTOP])
         found = trial(delay, rank, how)
         if not found["struck"]:
+            span = delay
             continue
         whole = found["rounds"] == list(range(1, SETTINGS["rounds"] + 1))
         same = found["state"] == expected and whole

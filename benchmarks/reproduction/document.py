@@ -145,6 +145,8 @@ def _note(row: dict[str, Any], published: float, ours: list[float], mimic: list[
         return f"No target: {reason}."
     if abs(statistics.fmean(ours) - published) <= TOLERANCE:
         return ""
+    if finding := known("found"):
+        return f"{finding}."
     reason = known("differs")
     differs = f" The benchmark's code differs: {reason}." if reason else ""
     if mimic and abs(statistics.fmean(mimic) - published) <= TOLERANCE:

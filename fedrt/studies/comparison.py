@@ -128,7 +128,9 @@ def compare(
         setting = Setting(_label(members[0], conditions), [], [])
         for method, own in _group(members, lambda entry: entry.method).items():
             for group in _sorted_groups(own, variants[method]):
-                variant_label = _label(group[0], variants[method])
+                # A wrapper that is off goes without saying.
+                named = [key for key in variants[method] if not _is_off(group[0], key)]
+                variant_label = _label(group[0], named)
                 label = f"{method} ({variant_label})" if variant_label else method
                 candidates = []
                 for tried in _sorted_groups(group, chosen):
@@ -275,9 +277,12 @@ def _sorted_groups(entries: list[Entry], keys: Sequence[str]) -> list[list[Entry
     return sorted(_group(entries, _values(keys)).values(), key=order)
 
 
+def _is_off(entry: Entry, key: str) -> bool:
+    return key.endswith(".name") and entry.config.get(key) == "none"
+
+
 def _label(entry: Entry, keys: Sequence[str]) -> str:
-    present = (key for key in keys if key in entry.config)
     return ", ".join(
         assignment(key.removeprefix("algorithm.") if key != "algorithm.name" else key, value)
-        for key, value in ((key, entry.config[key]) for key in present)
+        for key, value in ((key, entry.config[key]) for key in keys if key in entry.config)
     )
