@@ -10,7 +10,7 @@ import fedrt
 from fedrt.studies.plots import Plotter
 
 HERE = Path(__file__).parent
-TARGET = 45
+TARGETS = (40, 45)
 
 
 def main() -> None:
@@ -20,9 +20,10 @@ def main() -> None:
     options = parser.parse_args()
     study = HERE.parent / "examples" / "uneven_devices.toml"
     fedrt.sweep(study, data={"path": str(options.cifar10)}, out=options.runs)
-    report = fedrt.report(options.runs, metric="global", target=TARGET)
-    report.show()
-    report.save(HERE / "results" / "uneven_devices.csv")
+    for target in TARGETS:
+        report = fedrt.report(options.runs, metric="global", target=target)
+        report.show()
+        report.save(HERE / "results" / f"uneven_devices_{target}.csv")
     (setting,) = report.comparison.settings
     curves = Plotter(report.comparison).setting(setting)[0]
     curves.figure.savefig(HERE / "results" / "uneven_devices.png", dpi=100)

@@ -1,10 +1,13 @@
 import itertools
 import os
+import signal
+import sys
 
 import pytest
 from hypothesis import settings
 
 import fedrt
+from fedrt.launcher import cli
 
 # Tests run side by side, where threads would only spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -37,3 +40,22 @@ def train(tmp_path):
         return fedrt.run(source, **{"workers": 0, "quiet": True, "out": next(folders)} | settings)
 
     return train
+
+
+@pytest.fixture
+def fedrt_command(monkeypatch, capsys, tmp_path):
+    """Runs the command line in this process. Returns its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["fedrt", *map(str, words)])
+        status = 0
+        try:
+            cli.main()
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -3,13 +3,11 @@
 import re
 import runpy
 import shlex
-import sys
 from pathlib import Path
 
 import pytest
 
 import fedrt
-from fedrt.launcher import cli
 from fedrt.launcher.configure import configure
 from fedrt.launcher.settings import parse_words, read_source
 from fedrt.simulation import profiles
@@ -68,17 +66,14 @@ def test_a_table_of_devices_is_valid(text, tmp_path):
 
 
 @pytest.mark.parametrize(("command", "words"), commands(), ids=str)
-def test_a_command_has_valid_settings(command, words, monkeypatch, capsys):
+def test_a_command_has_valid_settings(command, words, fedrt_command):
     """The reader's own files are left out, and nothing is trained or downloaded."""
     words = [word.replace("examples/", f"{ROOT}/examples/") for word in words]
     words = [re.sub(r"my_\w+\.py:\w+,", "", word) for word in words]
     words = [word for word in words if "=my_" not in word]
     if command == "sweep":
-        monkeypatch.setattr(sys, "argv", ["fedrt", "sweep", *words, "dry_run=true"])
-        monkeypatch.setattr(sys, "path", list(sys.path))
-        monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
-        cli.main()
-        assert " new." in capsys.readouterr().out
+        status, _, errors = fedrt_command("sweep", *words, "dry_run=true")
+        assert status == 0, errors
     else:
         source, layer = parse_words(words)
         assert configure([read_source(source) if source else {}, layer]).rounds

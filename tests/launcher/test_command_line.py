@@ -8,29 +8,10 @@ import psutil
 import pytest
 
 import fedrt
-from fedrt.launcher import cli, start
+from fedrt.launcher import start
 from tests.support import alive, command, hashes, until
 
 ENDLESS = ["run", "model=linear", "workers=2", "rounds=100000", "checkpoint.every=1", "quiet=true"]
-
-
-@pytest.fixture
-def main(monkeypatch, capsys, tmp_path):
-    """The command line in this process: its exit status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def main(*words):
-        monkeypatch.setattr(sys, "argv", ["fedrt", *words])
-        status = 0
-        try:
-            cli.main()
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return main
 
 
 def test_help_does_not_import_torch():
@@ -71,25 +52,27 @@ def test_with_no_options_it_learns_the_digits_across_processes(tmp_path):
         ("list method", "Did you mean 'methods'"),
     ],
 )
-def test_bad_input_exits_with_2_before_any_worker(main, monkeypatch, tmp_path, words, complaint):
+def test_bad_input_exits_with_2_before_any_worker(
+    fedrt_command, monkeypatch, tmp_path, words, complaint
+):
     monkeypatch.setattr(start, "launch", lambda *_: pytest.fail("workers were started"))
-    status, _, errors = main(*words.split())
+    status, _, errors = fedrt_command(*words.split())
     assert (status, errors.count("\n")) == (2, 1)
     assert complaint in errors
     assert not list(tmp_path.iterdir())
 
 
-def test_an_existing_run_is_never_overwritten(main, tmp_path):
+def test_an_existing_run_is_never_overwritten(fedrt_command, tmp_path):
     words = ["run", "model=linear", "rounds=1", "workers=0", "out=my run"]
-    assert main(*words)[0] == 0
+    assert fedrt_command(*words)[0] == 0
     before = (tmp_path / "my run" / "summary.json").read_bytes()
-    status, _, errors = main(*words)
+    status, _, errors = fedrt_command(*words)
     assert status == 2
     assert "fedrt resume 'my run'" in errors
     assert (tmp_path / "my run" / "summary.json").read_bytes() == before
 
 
-def test_a_users_own_model_loss_and_method_from_files(main, tmp_path):
+def test_a_users_own_model_loss_and_method_from_files(fedrt_command, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import torch, fedrt\n"
         "def Net(): return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))\n"
@@ -98,15 +81,15 @@ def test_a_users_own_model_loss_and_method_from_files(main, tmp_path):
         "    async def train(self, device, model): return {}['key']\n"
     )
     words = ["run", "model=mine.py:Net", "loss=mine.py:loss", "rounds=3", "workers=0"]
-    assert main(*words, "out=good")[0] == 0
+    assert fedrt_command(*words, "out=good")[0] == 0
     assert fedrt.load("good").summary["final_accuracy"] > 80
-    status, _, errors = main(*words, "algorithm=mine.py:Broken")
+    status, _, errors = fedrt_command(*words, "algorithm=mine.py:Broken")
     assert status == 1
     assert 'mine.py", line 5' in errors
 
 
-def test_the_listing_shows_parts_with_their_options(main):
-    status, printed, _ = main("list")
+def test_the_listing_shows_parts_with_their_options(fedrt_command):
+    status, printed, _ = fedrt_command("list")
     assert status == 0
     for expected in (
         "algorithm.mu=0.001",
@@ -116,7 +99,7 @@ def test_the_listing_shows_parts_with_their_options(main):
         "gfl1",
     ):
         assert expected in printed
-    assert "local.lr=0.1" in main("list", "options")[1]
+    assert "local.lr=0.1" in fedrt_command("list", "options")[1]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses process groups")

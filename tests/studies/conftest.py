@@ -1,13 +1,9 @@
 import csv
 import itertools
 import json
-import signal
-import sys
 
 import pytest
 import tomli_w
-
-from fedrt.launcher import cli
 
 CONFIG = {
     "format_version": 1,
@@ -94,22 +90,3 @@ def make_run(runs):
         return folder
 
     return make
-
-
-@pytest.fixture
-def fedrt_command(monkeypatch, capsys, tmp_path):
-    """Runs the command line in this process. Returns its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["fedrt", *map(str, words)])
-        status = 0
-        try:
-            cli.main()
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return run
