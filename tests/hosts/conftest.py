@@ -22,8 +22,7 @@ def launch():
 
 
 @pytest.fixture
-def host(tmp_path, unbroken):
-    """It waits for the unbroken run, whose late imports every fork then inherits."""
+def host(tmp_path):
     return furnish(tmp_path / "host")
 
 

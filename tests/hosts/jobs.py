@@ -1,4 +1,4 @@
-"""Jobs under a real torchrun. It is forked from the tests' process, which has torch imported."""
+"""Jobs under a real torchrun."""
 
 import contextlib
 import ctypes
@@ -15,10 +15,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import safetensors.torch
-import torch.distributed.run
 
 import fedrt
-import fedrt.launcher.commands
 from fedrt.runtime.placement import release_threads
 
 ROOT = Path(__file__).parents[2]
@@ -162,7 +160,8 @@ class Launch:
 
 
 def torchrun(*words):
-    return lambda: torch.distributed.run.main(list(map(str, words)))
+    command = [sys.executable, "-m", "tests.hosts.launcher", *map(str, words)]
+    return lambda: os.execv(sys.executable, command)
 
 
 def on_one_host(ranks, *words, entry=FORKED, options=()):

@@ -34,7 +34,7 @@ def assert_close(first, second):
 
 
 @needs_gpu
-def test_one_process_on_a_gpu_agrees_with_the_cpu(run, first_host):
+def test_one_process_on_a_gpu_agrees_with_the_cpu(run, first_host, unbroken):
     assert_close(run("alone", [], "workers=0"), first_host / "unbroken")
 
 

@@ -18,7 +18,7 @@ class Cluster:
         self.net, self.launch = net, launch
         self.folders = [furnish(root / f"host{index}") for index in range(len(net.names))]
 
-    def start(self, index, ranks, *words, options=(), static=False, before=None, secret="sesame"):
+    def start(self, index, ranks, *words, options=(), static=False, secret="sesame", **environment):
         first, own = self.net.addresses[0], self.net.addresses[index]
         if static:
             meeting = f"--master-addr={first} --master-port=29500 --node-rank={index}"
@@ -28,12 +28,8 @@ class Cluster:
                 f"--local-addr={own} --rdzv-conf=is_host={int(index == 0)}"
             )
         size = f"--nnodes={len(self.folders)}", f"--nproc-per-node={ranks}"
-
-        def run():
-            with before or contextlib.nullcontext():
-                torchrun(*meeting.split(), *size, *options, *FORKED, *words)()
-
-        environment = {"FEDRT_SECRET": secret}
+        run = torchrun(*meeting.split(), *size, *options, *FORKED, *words)
+        environment["FEDRT_SECRET"] = secret
         return self.launch(run, self.folders[index], environment, self.net.names[index])
 
     def start_all(self, ranks, *words, **options):
@@ -136,12 +132,6 @@ def test_both_sides_of_a_cut_link_stop_and_say_so(cluster):
     assert "has ended or stopped answering" in said
 
 
-@contextlib.contextmanager
-def older_version():
-    fedrt.__version__ = "0.0.1"
-    yield
-
-
 def test_a_host_that_differs_is_refused_with_every_difference_named(cluster):
     hosts = cluster(2)
     furnish(hosts.folders[1], seed=1)
@@ -149,7 +139,7 @@ def test_a_host_that_differs_is_refused_with_every_difference_named(cluster):
         file.write("Steered.changed = True\n")
     jobs = [
         hosts.start(0, 2, "run", "job.toml", static=True),
-        hosts.start(1, 2, "run", "job.toml", "seed=7", static=True, before=older_version()),
+        hosts.start(1, 2, "run", "job.toml", "seed=7", static=True, PRETENDED_VERSION="0.0.1"),
     ]
     for job in jobs:
         assert job.wait() != 0

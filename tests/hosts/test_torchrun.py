@@ -126,6 +126,9 @@ def test_heartbeats_tell_a_frozen_rank_from_a_busy_one(launch, host):
     time.sleep(2.5)
     assert all(map(alive, ranks))
     ranks[2].suspend()
+    until(lambda: job.messages)
+    # torchrun would wait half a minute for it.
+    ranks[2].kill()
     assert job.wait() != 0
     assert job.messages == ["fedrt: Rank 2 died or stopped answering. To go on: fedrt resume run"]
 

@@ -38,12 +38,17 @@ PAYLOADS = {
 }
 UPLOADS_A_ROUND = {"fedbuff": 10, "fedasync": 1}
 # Options under which the sizes above are exact.
-STEADY = {"subfedavg": {"algorithm.target": 0}, "fedfomo": {"algorithm.downloads": 2}}
+STEADY = {
+    "fedfomo": {"algorithm.downloads": 2},
+    "lgfedavg": {"algorithm.warmup_rounds": 0},
+    "subfedavg": {"algorithm.target": 0},
+}
 # Options under which a method reaches its later stages within three rounds.
 EVENTFUL = {
     "cfl": {"algorithm.min_round": 0, "algorithm.split_every": 2}
     | {"algorithm.eps1": 100, "algorithm.eps2": 0},
     "fedme": {"algorithm.cluster_rounds": [2], "partition.unlabelled": 50},
+    "lgfedavg": {"algorithm.warmup_rounds": 1},
     "subfedavg": {"algorithm.min_accuracy": 0},
 }
 

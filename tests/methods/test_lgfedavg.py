@@ -27,12 +27,12 @@ def test_the_body_travels_in_the_warm_up_and_once_after_it():
 
 
 def test_newcomers_may_start_from_the_mean_body():
-    run = Run("lgfedavg", {"newcomer_start": "mean_personal"}, **NEWCOMER)
+    run = Run("lgfedavg", {"newcomer_start": "mean_personal", "warmup_rounds": 0}, **NEWCOMER)
     assert_same(run.personal(3), reference(run, own_body)[0])
 
 
 def test_newcomers_may_mix_every_clients_model():
-    run = Run("lgfedavg", {"newcomer_ensemble": True}, **NEWCOMER)
+    run = Run("lgfedavg", {"newcomer_ensemble": True, "warmup_rounds": 0}, **NEWCOMER)
     head, own = reference(run, own_body)
     mixture = run.personal(3)
     assert mixture.shares.tolist() == pytest.approx([1 / 3] * 3)
@@ -41,5 +41,5 @@ def test_newcomers_may_mix_every_clients_model():
 
 
 def test_refuses_a_warm_up_as_long_as_the_run():
-    with pytest.raises(InputError, match="all 2 rounds plain FedAvg"):
+    with pytest.raises(InputError, match="every round plain FedAvg"):
         Run("lgfedavg", {"warmup_rounds": 2})
