@@ -13,7 +13,8 @@ from .studies import Study
 DATASETS = {"gfl1": "cifar10", "pfl1": "cifar10", "gfl2": "cifar100", "pfl2": "cifar100"}
 # Twenty are drawn, and the others give the unlabelled pool.
 OWNERS = 50
-ROLE_LENGTH = 200
+# Shorter roles leave no test window that is clear of the training text.
+ROLE_LENGTH = 520
 
 
 @dataclass(frozen=True)
