@@ -96,9 +96,12 @@ def run_study(name: str, given: Axes, options: argparse.Namespace) -> int:
         if any(saved[key] != value for key, value in head.items()):
             raise InputError(f"{path} is from other settings. Delete it, or set --results.")
 
+    # Of the whole study, however this call narrows it.
+    planned = len(Sweep.of(study.sweep, fixed | own | altered, options.runs).points)
+
     def save() -> None:
         finished = len({record["run"] for record in saved["records"]})
-        saved["planned"] = max(saved["planned"], len(sweep.points), finished)
+        saved["planned"] = max(planned, finished)
         results.write_study(path, saved)
         write_page(options)
 

@@ -145,13 +145,12 @@ def _note(row: dict[str, Any], published: float, ours: list[float], mimic: list[
         return f"No target: {reason}."
     if abs(statistics.fmean(ours) - published) <= TOLERANCE:
         return ""
-    if finding := known("found"):
-        return f"{finding}."
     reason = known("differs")
     differs = f" The benchmark's code differs: {reason}." if reason else ""
     if mimic and abs(statistics.fmean(mimic) - published) <= TOLERANCE:
         return f"Within {TOLERANCE} points as its code.{differs}"
-    return f"Unexplained.{differs}"
+    finding = known("found")
+    return f"{finding}." if finding else f"Unexplained.{differs}"
 
 
 def _thresholds(results: Results) -> Iterator[str]:
