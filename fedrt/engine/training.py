@@ -70,11 +70,8 @@ class Training:
         return rule, local, operands, extras, memory, self.hide_labels, self.flip_labels
 
     def relabel(self, table: Table, classes: int) -> Table:
-        if self.hide_labels:
-            return dataclasses.replace(table, labels=torch.zeros_like(table.labels))
-        if self.flip_labels:
-            return dataclasses.replace(table, labels=classes - 1 - table.labels)
-        return table
+        labels = relabel(table.labels, classes, self.hide_labels, self.flip_labels)
+        return table if labels is table.labels else dataclasses.replace(table, labels=labels)
 
     def trainable(self, layout: Layout) -> Layout:
         if self.only is None or self.only.architecture != layout.architecture:
@@ -97,6 +94,12 @@ class Training:
 
     def untouched(self) -> Trained[Rule]:
         return Trained(self.model, self.model, self.rule, 0, 0.0, float("nan"), self.progress)
+
+
+def relabel(labels: Tensor, classes: int, hide: bool, flip: bool) -> Tensor:
+    if hide:
+        return torch.zeros_like(labels)
+    return classes - 1 - labels if flip else labels
 
 
 def _kind(value: Any) -> Hashable:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fedrt.base.streams import stream
 from fedrt.engine.engine import Engine
 from fedrt.engine.feed import Rows
-from fedrt.engine.training import Training
+from fedrt.engine.training import Training, relabel
 from fedrt.partitions import Split
 from fedrt.plugin.device import Device, Predictions, Trained
 from fedrt.plugin.layout import Layout
@@ -110,9 +110,7 @@ class SimulatedDevice(Device):
             yield inputs, self._relabel(labels)
 
     def _relabel(self, labels: Tensor) -> Tensor:
-        if self.flip_labels:
-            return self._engine.dataset.outputs - 1 - labels
-        return labels * 0 if self._hide_labels else labels
+        return relabel(labels, self._engine.dataset.outputs, self._hide_labels, self.flip_labels)
 
     def _training(
         self,
