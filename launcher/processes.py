@@ -78,7 +78,7 @@ def _attempt(job: Job, placement: Placement, assignment: Assignment, relay: Rela
     with tempfile.TemporaryDirectory(prefix="fedrt-") as folder, reports, reporter:
         # A store in a private file opens no port.
         store, secret = Path(folder, "store"), secrets.token_hex()
-        shared = (cargo, placement, assignment, store, secret, reporter)
+        shared = (cargo, placement, assignment, store, secret, reporter, relay.function is not None)
         processes = [
             context.Process(target=_rank, args=(rank, os.getpid(), *shared), daemon=False)
             for rank in range(len(placement.seats))
@@ -137,6 +137,7 @@ def _rank(
     store: Path,
     secret: str,
     reporter: Connection,
+    reports_rounds: bool,
 ) -> None:
     # Ctrl-C reaches the whole process group. The launcher alone answers it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -165,7 +166,9 @@ def _rank(
         if rank:
             work(job, placement, world)
             leave(0)
-        coordinate(job, placement, dataclasses.replace(assignment, on_round=on_round), world)
+        if reports_rounds:
+            assignment = dataclasses.replace(assignment, on_round=on_round)
+        coordinate(job, placement, assignment, world)
         report("finished", "", 0)
     except InputError as error:
         report("refused", error, 2)
