@@ -1,15 +1,21 @@
 """fedrt from Python."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
 from fedrt.base.options import Part
+from fedrt.base.streams import seeded
 from fedrt.launcher import torchrun
 from fedrt.launcher.configure import PARTS, SECTIONS
 from fedrt.launcher.result import Result
 from fedrt.launcher.settings import Layer, flatten, read_source
 from fedrt.launcher.start import OnRound, saved_layers, start
 from fedrt.results.folder import RunFolder
+
+# Importing it draws from the caller's `random`, and scikit-learn imports it during a run.
+with seeded("imports"):
+    importlib.import_module("rich.style")
 
 
 def run(

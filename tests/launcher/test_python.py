@@ -1,5 +1,6 @@
 import csv
 import hashlib
+import os
 import pickle
 import random
 import signal
@@ -175,3 +176,13 @@ def test_natural_clients_go_by_their_names(train):
     with pytest.raises(fedrt.InputError, match="Did you mean 'North'"):
         result.personal_model("north")
     assert "| South | 4 | 100.00 |" in fedrt.report(result.folder).render("markdown").decode()
+
+
+def test_a_first_run_with_its_imports_leaves_the_callers_random_state(tmp_path):
+    script = (
+        "import random, torch, fedrt\nbefore = random.getstate()\n"
+        "fedrt.run(model='linear', rounds=1, workers=0, quiet=True)\n"
+        "assert random.getstate() == before"
+    )
+    cold = os.environ | {"FEDRT_CACHE": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=cold, check=True)
