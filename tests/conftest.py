@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 import fedrt
+from fedrt.base.streams import seed_globals
 from fedrt.launcher import cli
 
 # Tests run side by side, where threads would only spin against each other.
@@ -29,6 +30,12 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FEDRT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def same_draws():
+    """A test's random weights and data must not depend on which tests ran before it."""
+    seed_globals("tests")
 
 
 @pytest.fixture

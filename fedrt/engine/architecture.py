@@ -20,6 +20,8 @@ from fedrt.plugin.weights import Weights
 PROBE_WIDTH = 4
 # Far above rounding, and far below what a wrongly stacked operator does.
 PROBE_TOLERANCE = 0.02
+# Now and then rounding tips a ReLU or a maximum, and a gradient jumps. A fault shows in every draw.
+PROBE_DRAWS = 3
 
 
 class Bound(NamedTuple):
@@ -59,7 +61,8 @@ class Architecture:
             with seeded("probe"), torch.enable_grad():
                 tensors = list(weights.state_dict().values())
                 stacked = Stacked(self.reference, tensors, sample[0], compiled)
-                self._compare(stacked, weights, sample)
+                if not any(self._agrees(stacked, weights, sample) for _ in range(PROBE_DRAWS)):
+                    raise Unstackable("gives other results when clients' batches are joined")
         except Unstackable:
             raise
         except Exception as error:
@@ -101,7 +104,7 @@ class Architecture:
         module.load_state_dict(model.state_dict(), strict=False)
         return module
 
-    def _compare(self, stacked: Stacked, weights: Weights, sample: Tensor) -> None:
+    def _agrees(self, stacked: Stacked, weights: Weights, sample: Tensor) -> bool:
         """Two clients with different weights, the second with a short batch."""
         pair = weights.like(weights.flat.repeat(2, 1))
         moved = pair.parameters.flat
@@ -128,7 +131,9 @@ class Architecture:
                 pair.flat, inputs.split(PROBE_WIDTH), sizes, keys, strict=True
             )
         ]
-        for got, *parts in zip(together, *alone, strict=True):
-            expected = torch.cat(parts)
-            if not (got - expected).norm() <= PROBE_TOLERANCE * expected.norm() + 1e-6:
-                raise Unstackable("gives other results when clients' batches are joined")
+        return all(
+            (got - expected).norm() <= PROBE_TOLERANCE * expected.norm() + 1e-6
+            for got, expected in zip(
+                together, map(torch.cat, zip(*alone, strict=True)), strict=True
+            )
+        )

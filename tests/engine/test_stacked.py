@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -6,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from fedrt import Pull, Shift
+from fedrt.engine.stacked import Stacked
 from tests.engine.zoo import STACKABLE, assert_same, dense, images, make_engine, trainings
 
 
@@ -123,3 +126,16 @@ def test_what_cannot_be_stacked_runs_sequentially_and_says_why(layer, reason):
     for fallback, alone in zip(*(e.train(trainings(e, [9, 4])) for e in engines), strict=True):
         assert_same(fallback.weights, alone.weights, tolerance=0)
         assert fallback.update.norm() > 0
+
+
+@pytest.mark.parametrize(("jumps", "stacks"), [(1, True), (100, False)])
+def test_a_gradient_that_jumps_by_chance_is_no_obstacle(monkeypatch, jumps, stacks):
+    """Rounding that tips a ReLU leaves the outputs as they are, and changes the gradient."""
+    calls, run = itertools.count(), Stacked.__call__
+
+    def tipped(*arguments):
+        logits, features = run(*arguments)
+        return logits + (next(calls) < jumps) * (logits - logits.detach()), features
+
+    monkeypatch.setattr(Stacked, "__call__", tipped)
+    assert make_engine(lambda: dense(nn.ReLU()), "stacked").architecture("").stacks == stacks
