@@ -35,7 +35,7 @@ RESULTS = Path(__file__).parent / "results" / "scale"
 MODES = ("per_client", "pooled")
 # Ten million devices that each take one step, so that the runtime's own costs stand out.
 LIGHT = {"data": "synthetic", "data.examples": 16, "clients": 10**7, "local.epochs": 1}
-LIGHT |= {"eval.every": 0, "eval.clients": 10, "workers": 2}
+LIGHT |= {"eval.every": 0, "eval.window": 1, "eval.clients": 10, "workers": 2}
 
 Row = dict[str, Any]
 
@@ -223,7 +223,7 @@ def coordinator() -> list[Row]:
     """Fits the coordinator's processor time to what it handles, and projects where it saturates."""
     from scipy.optimize import nnls
 
-    gfl1 = _gfl1() | {"workers": 2, "eval.every": 0, "engine.stack": 5}
+    gfl1 = _gfl1() | {"workers": 2, "eval.every": 0, "eval.window": 1, "engine.stack": 5}
     loads = {
         "linear, stacks of 1": LIGHT | {"model": "linear", "cohort": 100, "engine.stack": 1},
         "linear, stacks of 50": LIGHT | {"model": "linear", "cohort": 1000, "engine.stack": 50},

@@ -40,17 +40,19 @@ def _mimic(preset: str, options: dict[str, dict[str, Any]]) -> Study:
     return Study(FEDZOO[preset], preset, "main", methods | settings, variant="code")
 
 
-_THRESHOLDS = {"local.epochs": [1, 10], "seed": 0}
+# One seed, and no curve: a test pass costs more than an epoch.
+_STUDY = {"seed": 0, "eval.every": 0}
+_THRESHOLDS = {"local.epochs": [1, 10]} | _STUDY
 
 # In this order, when no study is named.
 DEFAULT = {
     "gfl1": Study("fz_global", "gfl1", "main"),
     "pfl1": Study("fz_personalized", "pfl1", "main"),
-    "pfl1_newcomers": Study("fz_newcomers", "pfl1", "newcomers", {"seed": 0}),
+    "pfl1_newcomers": Study("fz_newcomers", "pfl1", "newcomers", _STUDY),
     "dirichlet": Study("fz_dirichlet", "pfl1", "thresholds", _THRESHOLDS),
     "label_skew": Study("fz_label_skew", "pfl1", "thresholds", _THRESHOLDS),
-    "metric": Study("fz_metric", "pfl1", "metric", {"local.epochs": 10, "seed": 0}),
-    "sample_rate": Study("fz_sample_rate", "pfl1", "sample_rate", {"local.epochs": 1, "seed": 0}),
+    "metric": Study("fz_metric", "pfl1", "metric", {"local.epochs": 10} | _STUDY),
+    "sample_rate": Study("fz_sample_rate", "pfl1", "sample_rate", {"local.epochs": 1} | _STUDY),
     "fb_femnist_cost": _brief("fb_femnist"),
     "fb_shakespeare_cost": _brief("fb_shakespeare"),
     "fb_sent140_cost": _brief("fb_sent140"),

@@ -51,14 +51,12 @@ def conclude(
 
     setup, links = store.recall(Key("setup")), coordinator.pool.links
     server, privacy = coordinator.server, coordinator.server.privacy
-    window = metrics.window(config.eval.window, job.cohort, config.rounds)
-    last = range(config.rounds - window + 1, config.rounds + 1)
     summary = {
         "algorithm": config.algorithm.model_dump()["name"],
         "personalizes": type(config.algorithm).personal is not Algorithm.personal
         or config.eval.name == "last_local",
         "rounds": config.rounds,
-        **metrics.over_rounds([store.recall(Key("round", n)) for n in last if config.tests(n)]),
+        **metrics.over_rounds([store.recall(Key("round", n)) for n in job.window]),
         **metrics.personalized(members.values()),
         "newcomer_accuracy": metrics.mean(own["accuracy"] for own in newcomers.values()),
         "clients": {

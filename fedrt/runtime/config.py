@@ -26,7 +26,7 @@ class EvaluationOptions(Part):
     name: Literal["current", "last_local"] = "current"
     """A client is scored with the method's newest model for it, or as its last training left it."""
     every: int = Field(1, ge=0)
-    """Rounds between tests of the global model. The last round is always tested."""
+    """Rounds between tests of the global model. Those in `eval.window` are always tested."""
     window: int | None = Field(None, ge=1)
     """`global_accuracy` is the mean over this many last rounds. By default that is the cohort's
     size, as in FedZoo-Bench, but at most a tenth of the run."""
@@ -135,10 +135,6 @@ class Config(Options):
     """Print nothing but errors."""
     out: Path | None = Field(None, exclude=True)
     """The run folder: by default a new one under runs/."""
-
-    def tests(self, round: int) -> bool:
-        """Whether the global model is tested after a round."""
-        return round == self.rounds or bool(self.eval.every and round % self.eval.every == 0)
 
     @field_serializer("loss")
     def _spell_loss(self, loss: Any) -> str:

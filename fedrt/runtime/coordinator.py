@@ -119,7 +119,7 @@ class Coordinator:
         ):
             self.config.algorithm.server(server)
         activity = server.activity
-        test = self.evaluator.test() if self.config.tests(round) else None
+        test = self.evaluator.test() if self.job.tests(round) else None
         scores = test.scores() if test else {}
         record: dict[str, Any] = {
             "round": round,

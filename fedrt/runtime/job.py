@@ -21,6 +21,7 @@ from fedrt.data import Dataset
 from fedrt.engine.engine import Engine
 from fedrt.engine.feed import Rows
 from fedrt.partitions import Partition
+from fedrt.results import metrics
 from fedrt.results.identity import Identity
 from fedrt.runtime.code import digest, identify
 from fedrt.runtime.config import Config
@@ -48,6 +49,17 @@ class Job:
         """Clients below this id take part in training; the others are newcomers."""
         share = 1 - Fraction(str(self.config.eval.newcomers))
         return math.floor(share * self.partition.clients)
+
+    @cached_property
+    def window(self) -> range:
+        """The last rounds, which `global_accuracy` averages."""
+        rounds = self.config.rounds
+        return range(1, rounds + 1)[-metrics.window(self.config.eval.window, self.cohort, rounds) :]
+
+    def tests(self, round: int) -> bool:
+        """Whether the global model is tested after a round."""
+        every = self.config.eval.every
+        return round in self.window or bool(every and round % every == 0)
 
     @cached_property
     def empty_members(self) -> list[int]:

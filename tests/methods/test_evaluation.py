@@ -32,7 +32,11 @@ def fedavg_models(run):
 
 @pytest.mark.parametrize(
     ("options", "counted"),
-    [({"window": 3}, [3, 4, 5]), ({"window": 2}, [4, 5]), ({"every": 2, "window": 5}, [2, 4, 5])],
+    [
+        ({"window": 3}, [3, 4, 5]),
+        ({"window": 2, "every": 0}, [4, 5]),
+        ({"window": 9, "every": 2}, [1, 2, 3, 4, 5]),
+    ],
 )
 def test_global_accuracy_is_the_mean_over_the_last_rounds(options, counted):
     run = Run("fedavg", data=TEN, cohort=3, rounds=5, eval=options)
@@ -45,6 +49,12 @@ def test_global_accuracy_is_the_mean_over_the_last_rounds(options, counted):
     assert run.summary["final_accuracy"] == pytest.approx(expected[-1])
     loss = functional.cross_entropy(models[5](test[0]), test[1]).item()
     assert run.summary["final_loss"] == pytest.approx(loss)
+
+
+@pytest.mark.parametrize(("every", "tested"), [(0, [6, 7]), (2, [2, 4, 6, 7])])
+def test_rounds_before_the_window_are_tested_as_often_as_asked(every, tested):
+    run = Run("fedavg", data=TEN, cohort=3, rounds=7, eval={"every": every, "window": 2})
+    assert [own["round"] for own in run.rounds if own.get("accuracy") is not None] == tested
 
 
 @pytest.mark.parametrize("mode", ["current", "last_local"])

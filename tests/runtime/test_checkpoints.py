@@ -169,7 +169,7 @@ def test_without_a_checkpoint_results_are_replaced_only_by_the_same(train):
 
 
 def test_an_extended_run_averages_the_rounds_that_an_unbroken_one_tests(train):
-    settings = {"model": "linear", "eval": {"every": 0, "window": 3}}
-    extended = fedrt.resume(train(rounds=1, **settings).folder, rounds=2, quiet=True)
-    first, second = (record["accuracy"] for record in extended.rounds)
-    assert first != second == extended.summary["global_accuracy"]
+    settings = {"model": "linear", "eval": {"every": 0, "window": 2}}
+    extended = fedrt.resume(train(rounds=2, **settings).folder, rounds=3, quiet=True)
+    first, second, third = (record["accuracy"] for record in extended.rounds)
+    assert first != (second + third) / 2 == extended.summary["global_accuracy"]
