@@ -20,6 +20,7 @@ from fedrt.base.errors import InputError, RunError, unknown
 from fedrt.launcher.settings import under
 from fedrt.studies.grid import Axes, split_values
 from fedrt.studies.keys import INCIDENTAL, show
+from fedrt.studies.plan import Point
 
 HERE = Path(__file__).parent
 # They choose among a study's runs. Any other key makes it another study, which counts as cut down.
@@ -63,7 +64,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def run_study(name: str, given: Axes, options: argparse.Namespace) -> int:
-    """Returns the number of runs that failed."""
+    """Returns the number of runs that failed, other than by diverging."""
     from reproduction import collect
 
     from fedrt.studies.running import Sweep
@@ -105,13 +106,15 @@ def run_study(name: str, given: Axes, options: argparse.Namespace) -> int:
         results.write_study(path, saved)
         write_page(options)
 
-    def keep(folder: Path) -> None:
-        point = sweep.points[folder]
-        fresh = [r | {"run": point.digest()} for r in collect.records_of(folder, study.table)]
+    def add(point: Point, records: list[results.Record]) -> None:
+        fresh = [record | {"run": point.digest()} for record in records]
         replaced = {_identity(record) for record in fresh}
         saved["records"] = [r for r in saved["records"] if _identity(r) not in replaced] + fresh
-        saved["machines"] = sorted({*saved["machines"], collect.machine_of(folder)})
         saved["failures"].pop(point.label, None)
+
+    def keep(folder: Path) -> None:
+        add(sweep.points[folder], collect.records_of(folder, study.table))
+        saved["machines"] = sorted({*saved["machines"], collect.machine_of(folder)})
         save()
 
     if options.again:
@@ -129,11 +132,16 @@ def run_study(name: str, given: Axes, options: argparse.Namespace) -> int:
     recorded = {record["run"] for record in saved["records"]}
     open_points = {f: p for f, p in sweep.points.items() if p.digest() not in recorded}
     failures = dataclasses.replace(sweep, points=open_points).run(on_finish=keep)
-    for folder, cause in failures.items():
-        label = sweep.points[sweep.out / folder].label
-        saved["failures"][label] = cause.splitlines()[-1].replace(str(sweep.out / folder), "RUN")
+    broken = {}
+    for run, cause in failures.items():
+        folder = sweep.out / run
+        if records := collect.records_of_failure(folder, study.table, cause):
+            add(sweep.points[folder], records)
+        else:
+            broken[sweep.points[folder].label] = cause.splitlines()[-1].replace(str(folder), "RUN")
+    saved["failures"] |= broken
     save()
-    return len(failures)
+    return len(broken)
 
 
 def write_page(options: argparse.Namespace) -> None:

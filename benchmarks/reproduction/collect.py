@@ -1,5 +1,6 @@
 """Boils a finished run down to the few figures that are committed."""
 
+import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ import torch
 
 import fedrt
 from fedrt.launcher.prepare import load_job
+from fedrt.launcher.settings import Layer
 from fedrt.launcher.start import saved_layers
 from fedrt.studies.figures import Entry
+from fedrt.studies.keys import method_title
 from fedrt.studies.runs import read_run
 
 from .results import Record
@@ -19,22 +22,33 @@ ACCURACIES = ("global_accuracy", "personalized_accuracy", "fairness_std", "newco
 LEVELS = {"clients": "clients", "data_ratio": "partition.fraction", "alpha": "partition.alpha"}
 TEST_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 BYTES_A_PARAMETER = 4
+DIVERGED = re.compile(r"NaN or infinity in round (\d+)")
 
 
 def records_of(folder: Path, table: str) -> list[Record]:
     return [_rounded(_record(entry, table)) for entry in Entry.all_of(read_run(folder))]
 
 
+def records_of_failure(folder: Path, table: str, cause: str) -> list[Record]:
+    """A run that diverges would do so again, so that is its result. Other failures have none."""
+    if not (found := DIVERGED.search(cause)):
+        return []
+    config = read_run(folder).config
+    method = method_title(config["algorithm.name"])
+    methods = [method, f"{method}+FT"] if config.get("finetune.epochs") else [method]
+    return [_case(own, config, table) | {"diverged": int(found[1])} for own in methods]
+
+
 def machine_of(folder: Path) -> str:
     summary = fedrt.load(folder).summary
     hardware, versions = summary["hardware"], summary["versions"]
-    parts = [f"{hardware['cores']} cores of {hardware['cpu']}", *hardware["gpus"]]
+    processor = f"{hardware['cores']} cores of {hardware['cpu']} with {hardware['instructions']}"
+    parts = [processor, *hardware["gpus"]]
     return ", ".join([*parts, f"fedrt {versions['fedrt']}", f"torch {versions['torch']}"])
 
 
-def _record(entry: Entry, table: str) -> Record:
-    config, rounds = entry.config, entry.run.rounds
-    record: Record = {"method": entry.method, "seed": entry.seed}
+def _case(method: str, config: Layer, table: str) -> Record:
+    record: Record = {"method": method, "seed": config["seed"]}
     if table in LEVELS:
         record["level"] = config[LEVELS[table]]
     elif table in ("thresholds", "sample_rate", "metric"):
@@ -43,9 +57,14 @@ def _record(entry: Entry, table: str) -> Record:
         record["epochs"] = config["local.epochs"]
         if table == "sample_rate":
             record["sample_rate"] = config["cohort"] / config["clients"]
+    return _rounded(record)
+
+
+def _record(entry: Entry, table: str) -> Record:
+    record = _case(entry.method, entry.config, table)
     if table in ("cost", "one_round"):
         # After so few rounds, or on random data, accuracy says nothing.
-        last = rounds[-1]
+        last = entry.run.rounds[-1]
         record["seconds"] = last.training_seconds
         if last.payload:
             record["traffic_params"] = last.payload / last.cohort / BYTES_A_PARAMETER

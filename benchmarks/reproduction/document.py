@@ -58,7 +58,7 @@ def render(studies: Sequence[dict[str, Any]]) -> str:
     results = pooled(studies)
     blocks = [INTRODUCTION, "## Claims", *_claims(results), "## FedZoo-Bench"]
     blocks += [block for table in FEDZOO_TABLES for block in _beside(results, *table)]
-    blocks += [*_thresholds(results), *_sample_rates(results), "## FedBench"]
+    blocks += [*_thresholds(results), *_sample_rates(results), *_one_round(results), "## FedBench"]
     blocks += [block for table in FEDBENCH_TABLES for block in _beside(results, *table)]
     blocks += [*_costs(results), "## What was run", *_provenance(studies)]
     return "\n\n".join(blocks) + "\n"
@@ -111,29 +111,34 @@ def _rows(ours: Results, paper: Results, figure: str, scale: str) -> str:
     columns: dict[str, list[str]] = {}
     for method, level in keys:
         own, theirs = ours.where(method=method, level=level), printed.get((method, level))
-        values, mimic = (own.where(variant=v).values(figure) for v in ("definition", "code"))
+        defined, mimicked = (own.where(variant=variant) for variant in ("definition", "code"))
+        values, mimic = defined.values(figure), mimicked.values(figure)
         if not (values or theirs):
             continue
         cells = {
             "Method": method,
             "Level": "" if level is None else f"{level:g}",
             "Published": f"{theirs[figure]:.2f} ± {theirs['std']:.2f}" if theirs else "",
-            "Ours": _spread(values) or "not run",
-            "Seeds": str(len(values) or ""),
+            "Ours": _outcome(defined, figure) or "not run",
+            "Seeds": str(len(defined.records) or ""),
             "Difference": "",
-            "As its code": _spread(mimic),
+            "As its code": _outcome(mimicked, figure),
             "Note": "",
         }
-        if values and theirs and scale == "full":
-            cells["Difference"] = f"{statistics.fmean(values) - theirs[figure]:+.2f}"
-            cells["Note"] = _note(theirs, theirs[figure], values, mimic)
+        if defined.records and theirs and scale == "full":
+            if values:
+                cells["Difference"] = f"{statistics.fmean(values) - theirs[figure]:+.2f}"
+            cells["Note"] = _note(theirs, figure, values, mimic)
         for name, cell in cells.items():
             columns.setdefault(name, []).append(cell)
     filled = {name: cells for name, cells in columns.items() if any(cells)}
     return _table(list(filled), list(zip(*filled.values(), strict=True)), labels=len(filled))
 
 
-def _note(row: dict[str, Any], published: float, ours: list[float], mimic: list[float]) -> str:
+def _note(row: dict[str, Any], figure: str, ours: list[float], mimic: list[float]) -> str:
+    def is_near(values: list[float]) -> bool:
+        return bool(values) and abs(statistics.fmean(values) - row[figure]) <= TOLERANCE
+
     def known(kind: str) -> str | None:
         names = [f"{row[place]}.{row['method']}" for place in ("table", "preset")] + [row["method"]]
         found = (DEPARTURES[kind].get(name) for name in names if row["preset"] not in FEDBENCH)
@@ -143,11 +148,11 @@ def _note(row: dict[str, Any], published: float, ours: list[float], mimic: list[
         return "No target: the published model mixes the tweets of a batch."
     if reason := known("no_target"):
         return f"No target: {reason}."
-    if abs(statistics.fmean(ours) - published) <= TOLERANCE:
+    if is_near(ours):
         return ""
     reason = known("differs")
     differs = f" The benchmark's code differs: {reason}." if reason else ""
-    if mimic and abs(statistics.fmean(mimic) - published) <= TOLERANCE:
+    if is_near(mimic):
         return f"Within {TOLERANCE} points as its code.{differs}"
     finding = known("found")
     return f"{finding}." if finding else f"Unexplained.{differs}"
@@ -170,6 +175,7 @@ def _thresholds(results: Results) -> Iterator[str]:
         case = own.where(partition=partition, epochs=epochs, level=level)
         case = case.where(study=case.distinct("study")[0])
         values = [case.where(method=m).values(claims.study_figure(m)) for m in methods]
+        cells = [_outcome(case.where(method=m), claims.study_figure(m)) for m in methods]
         found = ""
         if values[0] and values[1]:
             ahead = statistics.fmean(values[1]) > statistics.fmean(values[0])
@@ -179,7 +185,7 @@ def _thresholds(results: Results) -> Iterator[str]:
             gap = level / (10 if partition == "label_skew" else 1) - THRESHOLDS[partition][epochs]
             expected = "threshold" if gap == 0 else "personalized" if gap < 0 else "global"
         sides = [partition, "" if level is None else f"{level:g}", str(epochs), expected, found]
-        rows.append([*sides, *map(_spread, values)])
+        rows.append([*sides, *cells])
     yield _table(["Partition", "Level", "E", "Published", "Ours", *methods], rows, labels=5)
 
 
@@ -192,7 +198,7 @@ def _sample_rates(results: Results) -> Iterator[str]:
         {(r["partition"], r["epochs"], r["method"]) for r in own.records}
     ):
         case, figure = own.where(partition=partition, epochs=epochs), claims.study_figure(method)
-        cells = (_spread(case.where(method=method, sample_rate=r).values(figure)) for r in rates)
+        cells = (_outcome(case.where(method=method, sample_rate=r), figure) for r in rates)
         rows.append([partition, str(epochs), method, *cells])
     header = ["Partition", "E", "Method", *(f"C={rate:g}" for rate in rates)]
     yield _table(header, rows, labels=3) if rows else "Not run."
@@ -228,6 +234,23 @@ def _costs(results: Results) -> Iterator[str]:
         yield f"Not run: {', '.join(absent)}."
 
 
+def _one_round(results: Results) -> Iterator[str]:
+    own = results.where(table="one_round")
+    if not own.records:
+        return
+    yield "### One round of the CIFAR-100 presets"
+    yield (
+        "**Cut down** to show that every method runs on ResNet-9, with no accuracy. Traffic is in "
+        "parameters that\none client receives and sends."
+    )
+    rows = [
+        [r["preset"], r["method"], "diverged" if "diverged" in r else f"{r['traffic_params']:,.0f}"]
+        for r in own.records
+        if not r["method"].endswith("+FT")
+    ]
+    yield _table(["Preset", "Method", "Traffic"], rows, labels=2)
+
+
 def _provenance(studies: Sequence[dict[str, Any]]) -> Iterator[str]:
     if not studies:
         yield "Nothing yet."
@@ -251,10 +274,13 @@ def _provenance(studies: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield f"Measured on: {'; '.join(machines)}."
 
 
-def _spread(values: list[float]) -> str:
-    if len(values) > 1:
-        return f"{statistics.fmean(values):.2f} ± {statistics.pstdev(values):.2f}"
-    return f"{values[0]:.2f}" if values else ""
+def _outcome(runs: Results, figure: str) -> str:
+    if runs.always_diverged:
+        return "diverged"
+    values, diverged = runs.values(figure), len(runs.values("diverged"))
+    mean = f"{statistics.fmean(values):.2f}" if values else ""
+    spread = f" ± {statistics.pstdev(values):.2f}" if len(values) > 1 else ""
+    return mean + spread + f" ({diverged} diverged)" * bool(diverged)
 
 
 def _table(header: list[str], rows: Sequence[Sequence[str]], labels: int = 1) -> str:

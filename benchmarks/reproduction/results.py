@@ -34,6 +34,10 @@ class Results:
     def values(self, name: str) -> list[Any]:
         return [record[name] for record in self.records if record.get(name) is not None]
 
+    @property
+    def always_diverged(self) -> bool:
+        return 0 < len(self.values("diverged")) == len(self.records)
+
     def distinct(self, name: str) -> list[Any]:
         return list(dict.fromkeys(self.values(name)))
 

@@ -94,6 +94,14 @@ def test_half_a_claim_can_fail_it_but_not_hold_it(tool):
     assert statuses(tool, weaker, variant="code")[8] == "not run"
 
 
+def test_a_method_that_always_diverged_is_beaten_and_one_that_never_ran_is_not(tool):
+    rest = [own for own in tool.results.published().records if own["method"] != "pFedMe"]
+    assert statuses(tool, rest)[9] == "not run"
+    failed = {"table": "main", "method": "pFedMe", "diverged": 1}
+    diverged = [failed | {"preset": preset} for preset in ("pfl1", "pfl2")]
+    assert statuses(tool, rest + diverged)[9] == "held"
+
+
 def plotted(tool):
     """Results as the papers describe their plots."""
     for epochs in (1, 10):
@@ -152,12 +160,14 @@ def test_the_page_sets_ours_beside_the_published(tool, tmp_path):
             for seed, score in enumerate(own)
         ]
 
+    failed = [{"method": method, "diverged": 7} for method in ("FedAvg", "FedProx")]
     cut = [{"method": "Ditto", "personalized_accuracy": 80}]
     cost = [{"method": "FedAvg", "traffic_params": 442944, "seconds": 1.5}]
     thresholds = [own for own in plotted(tool) if own["table"] in ("thresholds", "sample_rate")]
     for own in (
-        study("a", runs(FedAvg=[45, 47], MOON=[55], SCAFFOLD=[47], FedDF=[44])),
-        study("b", runs(SCAFFOLD=[56]), variant="code", failures={"seed=1": "It diverged."}),
+        study("a", runs(FedAvg=[45, 47], MOON=[55], SCAFFOLD=[47], FedDF=[44]) + failed),
+        study("b", runs(SCAFFOLD=[56]), variant="code", failures={"seed=1": "A disk is full."}),
+        study("g", [{"method": "MOON", "traffic_params": 12345}], preset="gfl2", table="one_round"),
         study("c", cut, preset="fb_mnist", scale="cut"),
         study("d", cost, preset="fb_sent140", table="cost", scale="random"),
         study("e", [{"method": "CFL", "personalized_accuracy": 60}], preset="pfl1"),
@@ -167,7 +177,9 @@ def test_the_page_sets_ours_beside_the_published(tool, tmp_path):
     assert tool.main(["--document", f"--results={tmp_path}", f"--page={tmp_path / 'page.md'}"]) == 0
     page = (tmp_path / "page.md").read_text("utf-8")
     for text in (
-        "| FedAvg | 44.89 ± 0.20 | 46.00 ± 1.00 | 2 | +1.11 |  |  |",
+        "| FedAvg | 44.89 ± 0.20 | 46.00 ± 1.00 (1 diverged) | 3 | +1.11 |  |  |",
+        "| FedProx | 46.01 ± 0.46 | diverged | 1 |  |  | Unexplained.",
+        "| gfl2 | MOON | 12,345 |",
         "| FedNova | 44.59 ± 0.60 | not run |",
         "| MOON | 45.60 ± 0.31 | 55.00 | 1 | +9.40 |  | Unexplained. |",
         "| -9.85 | 56.00 | Within 3 points as its code.",
@@ -179,7 +191,7 @@ def test_the_page_sets_ours_beside_the_published(tool, tmp_path):
         "| FedAvg | 161,344 | 442,944 | +281,600 | 1.50 |",
         "| label_skew | 8 | 1 | threshold | global | 50.00 | 40.00 | 38.00 |",
         "| dirichlet | 1 | FedAvg | 20.00 | 30.00 |",
-        "| b | seed=1 | It diverged. |",
+        "| b | seed=1 | A disk is full. |",
         "5 held, 0 not held, 14 not run",
         "Morafah, Wang and Lin",
     ):
@@ -211,3 +223,19 @@ def test_a_study_keeps_its_results_as_they_come_and_is_not_repeated(tool, tmp_pa
     assert not list((tmp_path / "runs").glob("*/config.toml"))
     with pytest.raises(InputError, match="other settings"):
         tool.main([*words, "rounds=3"])
+
+
+def test_a_run_that_diverges_is_a_result(tool, tmp_path, monkeypatch):
+    settings = {"data": "digits", "model": "mlp", "model.init": "default", "clients": 3}
+    settings |= {"cohort": 3, "algorithm": "fedavg+ft", "local.lr": 1e30, "seed": 0}
+    monkeypatch.setitem(
+        tool.studies.STUDIES, "wild", tool.studies.Study("fz_global", "gfl1", "main", settings)
+    )
+    places = [f"--{name}={tmp_path / name}" for name in ("runs", "results", "page")]
+    assert tool.main([*places, "wild", "workers=0", "engine=sequential"]) == 0
+    (saved,) = tool.results.read_all(tmp_path / "results")
+    assert {own["method"]: own["diverged"] for own in saved["records"]} == {
+        "FedAvg": 1,
+        "FedAvg+FT": 1,
+    }
+    assert not saved["failures"]
