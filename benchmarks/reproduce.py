@@ -18,13 +18,14 @@ from reproduction.studies import DEFAULT, STUDIES
 
 from fedrt.base.errors import InputError, RunError, unknown
 from fedrt.launcher.settings import under
-from fedrt.studies.grid import Axes, split_values
+from fedrt.studies.grid import Axes, Grid, split_values
 from fedrt.studies.keys import INCIDENTAL, show
 from fedrt.studies.plan import Point
 
 HERE = Path(__file__).parent
-# They choose among a study's runs. Any other key makes it another study, which counts as cut down.
-NARROWING = ("algorithm", "seed")
+# These choose among a study's runs, as does a part of any of its axes. Any other setting makes it
+# another study, which counts as cut down.
+NARROWING = ("algorithm", "seed", *INCIDENTAL)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -79,7 +80,12 @@ def run_study(name: str, given: Axes, options: argparse.Namespace) -> int:
     if options.list:
         return 0
 
-    altered = {k: v for k, v in given.items() if k not in NARROWING and not under(k, INCIDENTAL)}
+    axes = Grid.of(study.sweep, fixed | own).axes
+    altered = {
+        key: values
+        for key, values in given.items()
+        if not (under(key, NARROWING) or {*map(show, values)} <= {*map(show, axes.get(key, []))})
+    }
     shown = {k: v for k, v in (own | altered).items() if not under(k, INCIDENTAL)}
     head = {
         "study": name,

@@ -54,10 +54,10 @@ DEFAULT = {
     "metric": Study("fz_metric", "pfl1", "metric", {"local.epochs": 10} | _STUDY),
     "sample_rate": Study("fz_sample_rate", "pfl1", "sample_rate", {"local.epochs": 1} | _STUDY),
     "fb_femnist_cost": _brief("fb_femnist"),
-    "fb_shakespeare_cost": _brief("fb_shakespeare"),
+    "fb_shakespeare_cost": _brief("fb_shakespeare", clients=5),
     "fb_sent140_cost": _brief("fb_sent140"),
     "fb_mnist_cost": _brief("fb_mnist", **{"partition.fraction": 0.05}),
-    "fb_cifar10_cost": _brief("fb_cifar10", **{"partition.fraction": 0.04}),
+    "fb_cifar10_cost": _brief("fb_cifar10", clients=5, **{"partition.fraction": 0.01}),
     "fb_mnist_cut": Study(
         "fb_accuracy",
         "fb_mnist",

@@ -221,6 +221,7 @@ def test_a_study_keeps_its_results_as_they_come_and_is_not_repeated(tool, tmp_pa
     assert tool.main(words) == 0
     assert path.read_text() == saved
     assert not list((tmp_path / "runs").glob("*/config.toml"))
+    assert tool.main([*words, "rounds=2"]) == 0
     with pytest.raises(InputError, match="other settings"):
         tool.main([*words, "rounds=3"])
 
