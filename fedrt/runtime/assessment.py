@@ -16,7 +16,11 @@ Personal = Weights | Mixture
 
 
 async def assess(
-    config: Config, device: SimulatedDevice, download: dict[str, Any], newcomer: bool
+    config: Config,
+    device: SimulatedDevice,
+    download: dict[str, Any],
+    newcomer: bool,
+    untuned_too: bool,
 ) -> tuple[Personal, dict[str, float | None]]:
     """The client's final model, and its columns in clients.csv."""
     algorithm, scores = config.algorithm, {}
@@ -30,9 +34,13 @@ async def assess(
         else:
             model = await algorithm.personal(device, **download)
         if config.finetune.epochs:
-            scores = {f"{name}_before_finetune": v for name, v in _scores(device, model).items()}
+            scores = before_finetune(_scores(device, model)) if untuned_too else {}
             model = await _tune(config, device, model, config.finetune.epochs, "finetune")
     return model, scores | _scores(device, model)
+
+
+def before_finetune(scores: dict[str, float | None]) -> dict[str, float | None]:
+    return {f"{name}_before_finetune": value for name, value in scores.items()}
 
 
 def _scores(device: SimulatedDevice, model: Personal) -> dict[str, float | None]:

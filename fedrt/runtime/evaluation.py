@@ -15,10 +15,10 @@ from fedrt.engine.engine import EVALUATION_BATCH
 from fedrt.plugin.algorithm import Algorithm
 from fedrt.plugin.weights import Weights
 from fedrt.results.metrics import Scores
-from fedrt.runtime.assessment import Personal
+from fedrt.runtime.assessment import Personal, before_finetune
 from fedrt.runtime.driver import blame
 from fedrt.runtime.server import Server
-from fedrt.runtime.visit import ASSESS, EXPORT
+from fedrt.runtime.visit import ASSESS, ASSESS_TUNED, EXPORT
 from fedrt.transport.packing import Message, pack
 
 
@@ -76,10 +76,14 @@ class Evaluator:
     def assess(self, clients: list[int], test: Test | None = None) -> dict[int, Scores]:
         if not clients:
             return {}
-        if test and self._serves_global_model(clients):
-            with self._evaluating():
-                return {c: test.scores(self.job.partition.rows(c, "test")) for c in clients}
-        return self._ask(ASSESS, clients)[1]
+        if not (test and self._serves_global_model(clients)):
+            return self._ask(ASSESS, clients)[1]
+        with self._evaluating():
+            shared = {c: test.scores(self.job.partition.rows(c, "test")) for c in clients}
+        if not self.config.finetune.epochs:
+            return shared
+        tuned = self._ask(ASSESS_TUNED, clients)[1]
+        return {client: before_finetune(shared[client]) | own for client, own in tuned.items()}
 
     def export(self, client: int) -> Personal:
         model: Personal = self._ask(EXPORT, [client])[0]["model"][client]
@@ -98,7 +102,6 @@ class Evaluator:
         return (
             all(getattr(kind, hook) is getattr(Algorithm, hook) for hook in hooks)
             and config.eval.name == "current"
-            and not config.finetune.epochs
             and self.job.partition.test_sample is None
             and clients[-1] < self.job.members
             and not any(len(self.job.partition.rows(client, "validation")) for client in clients)

@@ -12,8 +12,8 @@ from fedrt.simulation.attacks import Faulty, LabelFlip
 from fedrt.simulation.compression import Code
 from fedrt.transport.packing import Packer, Packet
 
-# Procedures of the runtime's own, beside the algorithm's. Neither can be an attribute's name.
-ASSESS, EXPORT = "assess model", "export model"
+# Procedures of the runtime's own, beside the algorithm's. None can be an attribute's name.
+ASSESS, ASSESS_TUNED, EXPORT = "assess model", "assess tuned model", "export model"
 NO_STATE = Packet(None)
 
 
@@ -71,10 +71,10 @@ class Visit:
     async def call(self, procedure: str, download: dict[str, Any]) -> Upload:
         if self.code and self.code.direction != "up":
             download = self.code.receive(download, self.site.layout, self.stored.copies)
-        if procedure in (ASSESS, EXPORT):
+        if procedure in (ASSESS, ASSESS_TUNED, EXPORT):
             newcomer = self.device.id >= self.site.job.members
             model, self.report["scores"] = await assess(
-                self.config, self.device, download, newcomer
+                self.config, self.device, download, newcomer, untuned_too=procedure == ASSESS
             )
             return {"model": model} if procedure == EXPORT else {}
         upload = await getattr(self.config.algorithm, procedure)(self.device, **download)
