@@ -29,8 +29,8 @@ def _brief(preset: str, **settings: Any) -> Study:
 
 
 def _one_round(preset: str) -> Study:
-    settings = {"seed": 0, "rounds": 1, "local.epochs": 1, "checkpoint.every": 0}
-    pool = {"methods.feddf.partition.unlabelled": 500}
+    settings = {"seed": 0, "rounds": 1, "local.steps": 2, "eval.clients": 2, "checkpoint.every": 0}
+    pool = {"methods.feddf.partition.unlabelled": 50}
     return Study(FEDZOO[preset], preset, "one_round", settings | pool, "cut")
 
 
@@ -54,10 +54,12 @@ DEFAULT = {
     "metric": Study("fz_metric", "pfl1", "metric", {"local.epochs": 10} | _STUDY),
     "sample_rate": Study("fz_sample_rate", "pfl1", "sample_rate", {"local.epochs": 1} | _STUDY),
     "fb_femnist_cost": _brief("fb_femnist"),
-    "fb_shakespeare_cost": _brief("fb_shakespeare", clients=5),
+    "fb_shakespeare_cost": _brief("fb_shakespeare", clients=4, **{"local.steps": 8}),
     "fb_sent140_cost": _brief("fb_sent140"),
     "fb_mnist_cost": _brief("fb_mnist", **{"partition.fraction": 0.05}),
-    "fb_cifar10_cost": _brief("fb_cifar10", clients=5, **{"partition.fraction": 0.01}),
+    "fb_cifar10_cost": _brief(
+        "fb_cifar10", clients=4, **{"partition.fraction": 0.03, "local.steps": 2}
+    ),
     "fb_mnist_cut": Study(
         "fb_accuracy",
         "fb_mnist",
