@@ -14,7 +14,7 @@ from fedrt.studies.comparison import average_ranks, ranks
 from fedrt.studies.recipe import THRESHOLDS
 
 from .results import NotRun, Results, published
-from .studies import FEDBENCH
+from .studies import FEDBENCH, LEVELS, RATES
 
 Finding = tuple[bool, str]
 """Whether a part holds, and the figures that say so."""
@@ -24,8 +24,6 @@ HELD, NOT_HELD, NOT_RUN = "held", "not held", "not run"
 GLOBAL, PERSONAL, FAIRNESS = "global_accuracy", "personalized_accuracy", "fairness_std"
 NEWCOMERS, TUNED = "newcomer_accuracy", "FedAvg+FT"
 BASELINES = ("Local", "Centralized", "Centralized+FT")
-LEVELS = {"dirichlet": (0.05, 0.1, 0.2, 0.3, 0.5, 0.8, 1.0), "label_skew": tuple(range(2, 10))}
-RATES = (0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1.0)
 PAIR = ("fb_mnist", "fb_cifar10")
 PAPER = published()
 
@@ -157,11 +155,11 @@ def _over_epochs(method: str, direction: int, limit: int, results: Results) -> F
 
 
 def _wider_range(results: Results) -> Finding:
-    dirichlet, skew = (
-        statistics.fmean(len(_tuning_wins(results, name, e)) / len(own) for e in _epochs(results))
-        for name, own in LEVELS.items()
+    alpha, classes = (
+        statistics.fmean(max(_tuning_wins(results, name, e), default=0) for e in _epochs(results))
+        for name in LEVELS
     )
-    return skew > dirichlet, f"{skew:.0%} against {dirichlet:.0%}"
+    return classes / 10 > alpha, f"{classes / 10:.2f} against {alpha:.2f}"
 
 
 def _less_sensitive(results: Results) -> Finding:
@@ -352,7 +350,7 @@ CLAIMS: dict[str, dict[str, Part]] = {
         "FedAvg+FT's rises, up to E=10": partial(_over_epochs, TUNED, 1, 10),
     },
     "Label skew favours personalization more widely than Dirichlet, and depends less on E.": {
-        "fine-tuning wins at a larger share of its levels": _wider_range,
+        "fine-tuning wins up to a share of the classes that is above its highest alpha": _wider_range,
         "accuracy moves less with E": _less_sensitive,
     },
     "Accuracy rises with the sample rate, and a high rate hides heterogeneity.": {

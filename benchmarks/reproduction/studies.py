@@ -9,6 +9,11 @@ FEDZOO = {"gfl1": "fz_global", "gfl2": "fz_global"} | dict.fromkeys(
 )
 
 
+# The paper gives only plots and thresholds. These lie around the values that its text names.
+LEVELS = {"dirichlet": [0.05, 0.1, 0.2, 0.3, 0.5, 0.8, 1.0], "label_skew": [3, 5, 7, 8, 9]}
+RATES = [0.05, 0.1, 0.2, 0.4, 1.0]
+
+
 @dataclass(frozen=True)
 class Study:
     sweep: str
@@ -50,9 +55,16 @@ DEFAULT = {
     "pfl1": Study("fz_personalized", "pfl1", "main"),
     "pfl1_newcomers": Study("fz_newcomers", "pfl1", "newcomers", _STUDY),
     "dirichlet": Study("fz_dirichlet", "pfl1", "thresholds", _THRESHOLDS),
-    "label_skew": Study("fz_label_skew", "pfl1", "thresholds", _THRESHOLDS),
+    "label_skew": Study(
+        "fz_label_skew",
+        "pfl1",
+        "thresholds",
+        _THRESHOLDS | {"partition.classes": LEVELS["label_skew"], "algorithm": "fedavg+ft"},
+    ),
     "metric": Study("fz_metric", "pfl1", "metric", {"local.epochs": 10} | _STUDY),
-    "sample_rate": Study("fz_sample_rate", "pfl1", "sample_rate", {"local.epochs": 1} | _STUDY),
+    "sample_rate": Study(
+        "fz_sample_rate", "pfl1", "sample_rate", {"local.epochs": 1, "sample_rate": RATES} | _STUDY
+    ),
     "fb_femnist_cost": _brief("fb_femnist"),
     "fb_shakespeare_cost": _brief("fb_shakespeare", clients=4, **{"local.steps": 8}),
     "fb_sent140_cost": _brief("fb_sent140"),

@@ -120,7 +120,7 @@ def plotted(tool):
                 yield own | {"method": "FedAvg+FT", "personalized_accuracy": tuned}
                 yield own | {"method": "Local", "personalized_accuracy": tuned - 2}
     for partition in tool.claims.LEVELS:
-        for rate, value in zip(tool.claims.RATES, (20, 30, 36, 42, 44, 44, 45), strict=True):
+        for rate, value in zip(tool.claims.RATES, (20, 30, 36, 42, 45), strict=True):
             own = {
                 "partition": partition,
                 "epochs": 1,
