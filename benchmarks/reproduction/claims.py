@@ -350,7 +350,7 @@ CLAIMS: dict[str, dict[str, Part]] = {
         "FedAvg+FT's rises, up to E=10": partial(_over_epochs, TUNED, 1, 10),
     },
     "Label skew favours personalization more widely than Dirichlet, and depends less on E.": {
-        "fine-tuning wins up to a share of the classes that is above its highest alpha": _wider_range,
+        "the highest k/K at which fine-tuning wins is above the highest alpha": _wider_range,
         "accuracy moves less with E": _less_sensitive,
     },
     "Accuracy rises with the sample rate, and a high rate hides heterogeneity.": {
