@@ -95,10 +95,20 @@ def _epochs(results: Results) -> list[int]:
     return epochs
 
 
-def _tuning_wins(results: Results, partition: str, epochs: int) -> list[float]:
+def _levels(results: Results, partition: str) -> list[float]:
+    """A level at which FedAvg diverged, under any E, compares nothing."""
+    own = results.where(table="thresholds", partition=partition, method="FedAvg")
     return [
         level
         for level in LEVELS[partition]
+        if not any(own.where(level=level, epochs=e).always_diverged for e in own.distinct("epochs"))
+    ]
+
+
+def _tuning_wins(results: Results, partition: str, epochs: int) -> list[float]:
+    return [
+        level
+        for level in _levels(results, partition)
         if _study(results, TUNED, partition, level, epochs)
         > _study(results, "FedAvg", partition, level, epochs)
     ]
@@ -113,7 +123,7 @@ def _sides(partition: str, results: Results) -> Finding:
         )
         wrong += [
             f"{level:g} at E={epochs}"
-            for level in LEVELS[partition]
+            for level in _levels(results, partition)
             if level != threshold and (level in wins) != (level < threshold)
         ]
     return not wrong, f"wrong side: {', '.join(wrong)}" if wrong else f"E in {_epochs(results)}"
@@ -136,7 +146,8 @@ def _local_competes(results: Results) -> Finding:
 
 
 def _near_iid(results: Results) -> Finding:
-    worst = min(_study(results, "FedAvg", "dirichlet", alpha, 10) for alpha in (0.8, 1.0))
+    weak = (alpha for alpha in _levels(results, "dirichlet") if alpha >= 0.8)
+    worst = min((_study(results, "FedAvg", "dirichlet", alpha, 10) for alpha in weak), default=0)
     iid = _study(results, "FedAvg", "iid", None, 10)
     return worst >= iid - 3, f"{worst:.1f} against {iid:.1f}"
 
@@ -145,7 +156,7 @@ def _over_epochs(method: str, direction: int, limit: int, results: Results) -> F
     epochs = [own for own in _epochs(results) if own <= limit]
     if len(epochs) < 2:
         raise NotRun
-    cases = [(partition, level) for partition, levels in LEVELS.items() for level in levels]
+    cases = [(partition, level) for partition in LEVELS for level in _levels(results, partition)]
     first, last = (
         statistics.fmean(_study(results, method, *case, e) for case in cases)
         for e in (epochs[0], epochs[-1])
@@ -167,10 +178,10 @@ def _less_sensitive(results: Results) -> Finding:
     dirichlet, skew = (
         statistics.fmean(
             abs(_study(results, m, name, level, most) - _study(results, m, name, level, fewest))
-            for level in levels
+            for level in _levels(results, name)
             for m in ("FedAvg", TUNED)
         )
-        for name, levels in LEVELS.items()
+        for name in LEVELS
     )
     return skew < dirichlet, f"{skew:.1f} against {dirichlet:.1f}"
 

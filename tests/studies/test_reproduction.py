@@ -152,6 +152,14 @@ def test_the_claims_that_rest_on_plots(tool):
     assert {n for n, own in statuses(tool, dull).items() if own == "not held"} == plots
 
 
+def test_a_level_that_diverged_is_left_out_and_one_that_never_ran_is_missed(tool):
+    case = {"table": "thresholds", "partition": "dirichlet", "level": 1.0, "epochs": 10}
+    rest = [own for own in plotted(tool) if not case.items() <= own.items()]
+    diverged = [case | {"method": "FedAvg", "diverged": 36}]
+    for records, status in ((rest, "not run"), (rest + diverged, "held")):
+        assert {statuses(tool, records)[claim] for claim in (3, 4, 5, 6)} == {status}
+
+
 def test_the_page_sets_ours_beside_the_published(tool, tmp_path):
     def runs(**scores):
         return [
