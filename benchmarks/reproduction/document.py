@@ -74,8 +74,11 @@ def _claims(results: Results) -> Iterator[str]:
         "when any "
         "part that was run is not.\nOnly claims 15 and 16 go by runs that were cut down."
     )
-    rows = [[str(n), own.claim, own.status] for n, own in enumerate(verdicts, 1)]
-    yield _table(["", "Claim", "Result"], rows, labels=3)
+    rows = [
+        [str(number), own.claim, own.status, DEPARTURES["claims"].get(str(number), "")]
+        for number, own in enumerate(verdicts, 1)
+    ]
+    yield _table(["", "Claim", "Result", "Note"], rows, labels=4)
     parts = [
         [str(number), *part]
         for number, verdict in enumerate(verdicts, 1)
