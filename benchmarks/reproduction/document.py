@@ -143,7 +143,8 @@ def _note(row: dict[str, Any], figure: str, ours: list[float], mimic: list[float
         return bool(values) and abs(statistics.fmean(values) - row[figure]) <= TOLERANCE
 
     def known(kind: str) -> str | None:
-        names = [f"{row[place]}.{row['method']}" for place in ("table", "preset")] + [row["method"]]
+        places = f"{row['table']}.{row['preset']}.", f"{row['table']}.", f"{row['preset']}.", ""
+        names = [place + row["method"] for place in places]
         found = (DEPARTURES[kind].get(name) for name in names if row["preset"] not in FEDBENCH)
         return next(filter(None, found), None)
 

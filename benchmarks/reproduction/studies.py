@@ -1,6 +1,6 @@
 """What is run: the named sweeps, each narrowed to what two cores can do in hours."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 FEDBENCH = ("fb_femnist", "fb_shakespeare", "fb_sent140", "fb_mnist", "fb_cifar10")
@@ -39,10 +39,10 @@ def _one_round(preset: str) -> Study:
     return Study(FEDZOO[preset], preset, "one_round", settings | pool, "cut")
 
 
-def _mimic(preset: str, options: dict[str, dict[str, Any]]) -> Study:
+def _mimic(study: Study, options: dict[str, dict[str, Any]]) -> Study:
     settings = {f"methods.{m}.{key}": v for m, own in options.items() for key, v in own.items()}
     methods = {"algorithm": list(options)}
-    return Study(FEDZOO[preset], preset, "main", methods | settings, variant="code")
+    return replace(study, settings=study.settings | methods | settings, variant="code")
 
 
 # One seed, and no curve: a test pass costs more than an epoch.
@@ -91,7 +91,7 @@ DEFAULT = {
 # Run only when named: the benchmark's own departures, and what needs a GPU.
 FURTHER = {
     "gfl1_code": _mimic(
-        "gfl1",
+        DEFAULT["gfl1"],
         {
             "fedprox": {"algorithm.mu": 0},
             "scaffold": {
@@ -104,12 +104,25 @@ FURTHER = {
         },
     ),
     "pfl1_code": _mimic(
-        "pfl1",
+        DEFAULT["pfl1"],
         {
             "perfedavg": {"algorithm.variant": "shared_momentum"},
             "apfl": {"algorithm.variant": "overwrite", "algorithm.shared_momentum": True},
             "subfedavg": {"algorithm.aggregate": "dense_mean"},
             "pacfl": {"algorithm.threshold": 89.3},
+        },
+    ),
+    "pfl1_newcomers_code": _mimic(
+        DEFAULT["pfl1_newcomers"],
+        {
+            "lgfedavg": {"algorithm.newcomer_start": "mean_personal"},
+            "ifca": {"algorithm.newcomer_start": "untrained"},
+            "subfedavg": {"algorithm.aggregate": "dense_mean"},
+            "fedper": {"algorithm.newcomer_start": "mean_personal"},
+            "fedrep": {
+                "algorithm.newcomer_start": "mean_personal",
+                "algorithm.finetune_part": "body",
+            },
         },
     ),
     "gfl2": Study("fz_global", "gfl2", "main"),
