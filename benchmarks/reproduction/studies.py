@@ -78,9 +78,9 @@ DEFAULT = {
         "main",
         {
             "seed": 42,
-            "rounds": 16,
+            "rounds": 10,
             "partition.fraction": 0.1,
-            "methods.fedme.algorithm.cluster_rounds": [[4, 8, 12]],
+            "methods.fedme.algorithm.cluster_rounds": [[3, 5, 8]],
         },
         "cut",
     ),
