@@ -117,6 +117,7 @@ FURTHER = {
         {
             "lgfedavg": {"algorithm.newcomer_start": "mean_personal"},
             "ifca": {"algorithm.newcomer_start": "untrained"},
+            "pacfl": {"algorithm.threshold": 89.3},
             "subfedavg": {"algorithm.aggregate": "dense_mean"},
             "fedper": {"algorithm.newcomer_start": "mean_personal"},
             "fedrep": {
