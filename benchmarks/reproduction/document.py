@@ -51,7 +51,13 @@ python benchmarks/reproduce.py --document             # writes this page from be
 Figures are in percent, as the mean ± the standard deviation over seeds. Partitions, initial models
 and cohorts come from other random streams than the papers', so only means can be compared. Methods
 follow their own papers. "As its code" gives the result with the options that mimic the benchmark's
-code where that departs from them."""
+code where that departs from them; a figure without a spread is from one seed.
+
+**FedZoo-Bench's settings are near the edge of stability.** Now and then one client's SGD blows up.
+If its weights reach NaN, the run stops, and is shown as diverged and left out of the mean. If they
+stay finite, they can kill the global model, and that run stays in the mean. No such run was
+replaced. In the three cases that we replayed, a plain PyTorch loop also blew up from the same
+weights. The published spreads show no such runs, and we do not know why."""
 
 
 def render(studies: Sequence[dict[str, Any]]) -> str:
