@@ -160,7 +160,10 @@ def test_a_level_that_diverged_is_left_out_and_one_that_never_ran_is_missed(tool
         assert {statuses(tool, records)[claim] for claim in (3, 4, 5, 6)} == {status}
 
 
-def test_the_page_sets_ours_beside_the_published(tool, tmp_path):
+def test_the_page_sets_ours_beside_the_published(tool, tmp_path, monkeypatch):
+    found = {"main.pfl1.Ditto": "It died"}
+    monkeypatch.setitem(tool.document.DEPARTURES, "found", found)
+
     def runs(**scores):
         return [
             {"method": method, "seed": seed, "global_accuracy": score}
@@ -179,6 +182,10 @@ def test_the_page_sets_ours_beside_the_published(tool, tmp_path):
         study("c", cut, preset="fb_mnist", scale="cut"),
         study("d", cost, preset="fb_sent140", table="cost", scale="random"),
         study("e", [{"method": "CFL", "personalized_accuracy": 60}], preset="pfl1"),
+        study("h", cut, preset="pfl1"),
+        study(
+            "i", [{"method": "Ditto", "newcomer_accuracy": 70}], preset="pfl1", table="newcomers"
+        ),
         study("f", thresholds, preset="pfl1"),
     ):
         tool.results.write_study(tool.results.path_of(tmp_path, own["study"]), own)
@@ -193,6 +200,8 @@ def test_the_page_sets_ours_beside_the_published(tool, tmp_path):
         "| -9.85 | 56.00 | Within 3 points as its code.",
         "| +16.57 |  | Unexplained. The benchmark's code differs",
         "| +43.17 | No target",
+        "| +9.03 | It died. |",
+        "| +7.45 | Unexplained. |",
         "`fb_mnist`, **cut down**",
         "| Ditto | 99.22 ± 0.06 | 80.00 | 1 |\n",
         "`fb_sent140`, on **random data**",
