@@ -25,7 +25,7 @@ from fedrt.studies.plan import Point
 HERE = Path(__file__).parent
 # These choose among a study's runs, as does a part of any of its axes. Any other setting makes it
 # another study, which counts as cut down.
-NARROWING = ("algorithm", "seed", *INCIDENTAL)
+NARROWING = ("algorithm", "seed")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -84,7 +84,9 @@ def run_study(name: str, given: Axes, options: argparse.Namespace) -> int:
     altered = {
         key: values
         for key, values in given.items()
-        if not (under(key, NARROWING) or {*map(show, values)} <= {*map(show, axes.get(key, []))})
+        if key not in NARROWING
+        and not under(key, INCIDENTAL)
+        and not {*map(show, values)} <= {*map(show, axes.get(key, []))}
     }
     shown = {k: v for k, v in (own | altered).items() if not under(k, INCIDENTAL)}
     head = {

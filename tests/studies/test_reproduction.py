@@ -241,6 +241,8 @@ def test_a_study_keeps_its_results_as_they_come_and_is_not_repeated(tool, tmp_pa
     assert tool.main([*words, "rounds=2"]) == 0
     with pytest.raises(InputError, match="other settings"):
         tool.main([*words, "rounds=3"])
+    with pytest.raises(InputError, match="other settings"):
+        tool.main([*words, "algorithm.weights=uniform"])
 
 
 def test_a_run_that_diverges_is_a_result(tool, tmp_path, monkeypatch):
