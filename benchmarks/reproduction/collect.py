@@ -36,7 +36,7 @@ def records_of_failure(folder: Path, table: str, cause: str) -> list[Record]:
     config = read_run(folder).config
     method = method_title(config["algorithm.name"])
     methods = [method, f"{method}+FT"] if config.get("finetune.epochs") else [method]
-    return [_case(own, config, table) | {"diverged": int(found[1])} for own in methods]
+    return [_rounded(_case(own, config, table)) | {"diverged": int(found[1])} for own in methods]
 
 
 def machine_of(folder: Path) -> str:
@@ -57,7 +57,7 @@ def _case(method: str, config: Layer, table: str) -> Record:
         record["epochs"] = config["local.epochs"]
         if table == "sample_rate":
             record["sample_rate"] = config["cohort"] / config["clients"]
-    return _rounded(record)
+    return record
 
 
 def _record(entry: Entry, table: str) -> Record:

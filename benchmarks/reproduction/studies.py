@@ -88,6 +88,9 @@ DEFAULT = {
     "pfl2_one_round": _one_round("pfl2"),
 }
 
+_ONE_CLUSTER = {"algorithm.threshold": 89.3}
+_PRUNED_AS_ZERO = {"algorithm.aggregate": "dense_mean"}
+
 # Run only when named: the benchmark's own departures, and what needs a GPU.
 FURTHER = {
     "gfl1_code": _mimic(
@@ -108,8 +111,8 @@ FURTHER = {
         {
             "perfedavg": {"algorithm.variant": "shared_momentum"},
             "apfl": {"algorithm.variant": "overwrite", "algorithm.shared_momentum": True},
-            "subfedavg": {"algorithm.aggregate": "dense_mean"},
-            "pacfl": {"algorithm.threshold": 89.3},
+            "subfedavg": _PRUNED_AS_ZERO,
+            "pacfl": _ONE_CLUSTER,
         },
     ),
     "pfl1_newcomers_code": _mimic(
@@ -117,8 +120,8 @@ FURTHER = {
         {
             "lgfedavg": {"algorithm.newcomer_start": "mean_personal"},
             "ifca": {"algorithm.newcomer_start": "untrained"},
-            "pacfl": {"algorithm.threshold": 89.3},
-            "subfedavg": {"algorithm.aggregate": "dense_mean"},
+            "pacfl": _ONE_CLUSTER,
+            "subfedavg": _PRUNED_AS_ZERO,
             "fedper": {"algorithm.newcomer_start": "mean_personal"},
             "fedrep": {
                 "algorithm.newcomer_start": "mean_personal",
