@@ -2,7 +2,7 @@
 
 FedAvg on all but the BatchNorm layers, whose scales, shifts and statistics stay on the client. A
 client that never trained takes the mean of the others' scales and shifts, and measures the
-statistics in one pass over its own training data.
+statistics in one pass over its own training data. Under privacy it keeps the initial ones.
 """
 
 import math
@@ -34,7 +34,8 @@ class FedBN(FedAvg):
     def server(self, fed: Federation) -> None:
         reply = fed.ask(self.client, fed.sample(), model=fed.model)
         fed.model += reply["update"]
-        fed.state["trained"] |= dict.fromkeys(reply.clients)
+        if not fed.private:
+            fed.state["trained"] |= dict.fromkeys(reply.clients)
 
     async def client(self, device: Device, model: Weights) -> Upload:
         mine = device.state.get("norms") or device.initial.batch_norm
@@ -47,7 +48,7 @@ class FedBN(FedAvg):
 
     def serve(self, fed: Federation, clients: list[int]) -> dict[str, Any]:
         trained = fed.state["trained"]
-        if trained and any(client not in trained for client in clients):
+        if trained and not fed.private and any(client not in trained for client in clients):
             return {"model": fed.model | fed.ask(self.lend, trained)["norms"]}
         return {"model": fed.model}
 

@@ -42,7 +42,8 @@ class LGFedAvg(FedPer):
         else:
             reply = fed.ask(self.client, fed.sample(), model=self.download(fed))
             fed.model += reply["update"]
-            fed.state["have_body"] |= dict.fromkeys(reply.clients)
+            if self.warmup_rounds or self.newcomer_ensemble or not fed.private:
+                fed.state["have_body"] |= dict.fromkeys(reply.clients)
 
     async def warm_up(self, device: Device, model: Weights) -> Upload:
         return await FedAvg.client(self, device, model)

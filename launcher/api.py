@@ -6,10 +6,11 @@ from typing import Any
 
 from fedrt.base.options import Part
 from fedrt.base.streams import seeded
+from fedrt.base.toml import Layer, flatten
 from fedrt.launcher import torchrun
 from fedrt.launcher.configure import PARTS, SECTIONS
 from fedrt.launcher.result import Result
-from fedrt.launcher.settings import Layer, flatten, read_source
+from fedrt.launcher.settings import read_source
 from fedrt.launcher.start import OnRound, saved_layers, start
 from fedrt.results.folder import RunFolder
 

@@ -6,7 +6,6 @@ from fedrt.runtime.job import Job
 from fedrt.simulation.aggregation import Robust
 from fedrt.simulation.attacks import LabelFlip
 from fedrt.simulation.compression import Code
-from fedrt.simulation.privacy import Gaussian
 
 LACKS = {
     "classes": "class labels, and these are regression targets. Choose another",
@@ -51,7 +50,7 @@ def _check_pairs(job: Job) -> None:
     asynchronous = config.algorithm.asynchronous and method
     whole_models = not config.algorithm.uploads_updates and method
     pooled = config.transfer == "pooled" and "transfer=pooled"
-    private = isinstance(config.privacy, Gaussian) and "privacy=gaussian"
+    private = job.privacy and "privacy=gaussian"
     robust = isinstance(config.aggregation, Robust) and f"aggregation={config.aggregation.name}"
     coded = isinstance(code, Code) and f"compression={code.name}"
     sparse = isinstance(code, Code) and code.sparse and code.direction != "down" and coded

@@ -14,9 +14,11 @@ from fedrt import data, models, partitions, simulation
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.options import Options, Part
 from fedrt.base.references import is_reference, spell
+from fedrt.base.toml import Layer
 from fedrt.launcher import methods
-from fedrt.launcher.settings import Layer, Word
-from fedrt.runtime.config import FORMAT_VERSION, Config
+from fedrt.launcher.settings import Word
+from fedrt.results.versions import FORMAT_VERSION, migrate_settings
+from fedrt.runtime.config import Config
 
 T = TypeVar("T", bound=Options)
 
@@ -34,7 +36,7 @@ SECTIONS: dict[str, type[Options]] = {
     if inspect.isclass(field.annotation) and issubclass(field.annotation, Options)
 }
 PARTS = [key for key, section in SECTIONS.items() if issubclass(section, Part)]
-# Of two rival keys, the last one given wins.
+# Of two rival keys, the last one given wins. A budget may stand beside the noise that it limits.
 RIVALS = {"cohort": "sample_rate", "privacy.epsilon": "privacy.noise_multiplier"}
 RIVALS |= {second: first for first, second in RIVALS.items()}
 PER_METHOD = "methods."
@@ -46,7 +48,7 @@ def configure(layers: Sequence[Layer], model: str = "mlp", partition: str = "iid
     method = chosen.get("algorithm.name", "fedavg")
     expanded = [_canonical(methods.choose(method).defaults)]
     for layer in layers:
-        expanded += [_canonical(layer), _canonical(_for_method(layer, method))]
+        expanded += [migrate_settings(_canonical(layer)), _canonical(_for_method(layer, method))]
     source = "file" if "data.path" in chosen else "digits"
     names = {"algorithm": "fedavg", "data": source, "model": model, "partition": partition}
     names |= {key: next(iter(kinds)) for key, kinds in simulation.KINDS.items()}
@@ -60,6 +62,17 @@ def configure(layers: Sequence[Layer], model: str = "mlp", partition: str = "iid
         kind = CHOOSERS[key](options["name"]) if key in CHOOSERS else kind
         values[key] = _build(kind, options, f"{key}.")
     return _build(Config, values, "")
+
+
+def method_settings(preset: Layer, typed: Layer) -> Layer:
+    """What the chosen method gets by its defaults or the preset, where the user has not spoken."""
+    general, own = _canonical(preset), _canonical(typed)
+    method = (general | own).get("algorithm.name", "fedavg")
+    defaults = _canonical(methods.choose(method).defaults)
+    found = {key: value for key, value in defaults.items() if key not in general}
+    found |= _canonical(_for_method(preset, method))
+    own |= _canonical(_for_method(typed, method))
+    return {key: value for key, value in found.items() if key not in own}
 
 
 def _for_method(layer: Layer, method: Any) -> Layer:
@@ -120,7 +133,9 @@ def _merge(layers: Iterable[Layer]) -> Layer:
                 }
         for key, value in layer.items():
             if key in RIVALS and str(value).lower() != "none":
-                settings.pop(RIVALS[key], None)
+                is_limit = key.startswith("privacy.") and RIVALS[key] in layer
+                if not is_limit:
+                    settings.pop(RIVALS[key], None)
             settings[key] = value
     return settings
 

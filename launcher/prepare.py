@@ -1,16 +1,17 @@
 """Everything that can be checked or chosen before a worker starts."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 
 import torch
 
 from fedrt import models, partitions
+from fedrt.base.references import forget_edited
+from fedrt.base.toml import Layer
 from fedrt.engine.choice import choose
-from fedrt.launcher import compatibility
+from fedrt.launcher import compatibility, protection
 from fedrt.launcher.configure import configure
-from fedrt.launcher.settings import Layer, under
+from fedrt.launcher.settings import under
 from fedrt.plugin.weights import Weights
 from fedrt.results.tensorboard import require_tensorboard
 from fedrt.runtime.driver import blame
@@ -20,13 +21,18 @@ from fedrt.simulation.privacy import Gaussian
 
 
 def load_job(layers: Sequence[Layer]) -> Job:
+    forget_edited()
     # The first pass refuses a misspelt key before a long download. The data then settles defaults.
     named = any(key.lower() in ("model", "model.name") for layer in layers for key in layer)
     early = [
         {key: value for key, value in layer.items() if named or not under(key, ("model",))}
         for layer in layers
     ]
-    dataset = load_data(configure(early))
+    config = configure(early)
+    dataset = load_data(config)
+    private = isinstance(config.privacy, Gaussian)
+    if private and (blind := protection.blind_defaults(config.data, dataset)):
+        layers, dataset = [blind, *layers], load_data(configure([blind, *early]))
     config = configure(layers, models.default_name(dataset), partitions.default_name(dataset))
     return Job.load(config, dataset)
 
@@ -34,7 +40,10 @@ def load_job(layers: Sequence[Layer]) -> Job:
 def resolve(job: Job, placement: Placement) -> Job:
     """The job with nothing left open, once its model, loss and method are known to fit."""
     config, clients = job.config, job.partition.clients
+    job.code.require_loaded()
     compatibility.check(job)
+    if job.config.keeps_secret:
+        protection.check(job)
     if config.metrics.tensorboard:
         require_tensorboard()
     engine = job.engine(torch.device("cpu"))
@@ -52,11 +61,20 @@ def resolve(job: Job, placement: Placement) -> Job:
         "workers": len(placement.seats) - 1,
         "device": device,
     }
-    if isinstance(config.privacy, Gaussian):
-        pinned["privacy"] = config.privacy.calibrated(job.cohort / job.population, config.rounds)
-    return dataclasses.replace(
-        job, config=config.model_copy(update=pinned), notes=(*job.notes, *notes)
+    if job.privacy:
+        pinned["privacy"] = job.privacy.settled(job.cohort, job.population, config.rounds)
+        notes += _privacy_notes(job)
+    return job.settled(config.model_copy(update=pinned), notes)
+
+
+def _privacy_notes(job: Job) -> list[str]:
+    if not job.config.keeps_secret:
+        return ["The noise is public: with privacy.seed, whoever has config.toml can remove it."]
+    withheld = (
+        "The test rows are the clients' own, so no score is shown outside the run folder. To show "
+        "scores, give a public test set as data.test_path, or set privacy.seed for a simulation."
     )
+    return [] if job.public_test else [withheld]
 
 
 def _thread_limit() -> int | None:

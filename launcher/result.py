@@ -1,26 +1,23 @@
 """A run folder, from Python."""
 
 import contextlib
-import csv
-import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from fedrt.base.errors import InputError, unknown
+from fedrt.base.toml import Layer
 from fedrt.launcher.prepare import load_job
-from fedrt.launcher.settings import Layer, read_toml
 from fedrt.launcher.start import saved_layers
 from fedrt.plugin.weights import Weights
-from fedrt.results.files import FORMAT_VERSION, as_text
 from fedrt.results.folder import RunFolder
+from fedrt.results.stored import StoredRun
 from fedrt.runtime.coordinator import Coordinator
 from fedrt.runtime.job import Job
 from fedrt.runtime.ledger import Ledger
@@ -34,39 +31,10 @@ MAX_NAMED = 30
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(StoredRun):
     """`rounds` and `clients` are lists of plain records, which `pandas.DataFrame` takes."""
 
-    folder: Path
     changes: Layer = field(default_factory=dict, repr=False)
-
-    @cached_property
-    def config(self) -> dict[str, Any]:
-        return read_toml(self.folder / "config.toml")
-
-    @cached_property
-    def summary(self) -> dict[str, Any]:
-        summary: dict[str, Any] = json.loads(self._finished("summary.json").read_bytes())
-        if summary["format_version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{self.folder} was written by a later fedrt. Upgrade fedrt to open it."
-            )
-        return summary
-
-    @cached_property
-    def rounds(self) -> list[dict[str, Any]]:
-        path = self.folder / "rounds.jsonl"
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        # A running job may be in the middle of a line.
-        return [json.loads(line) for line in lines if line.endswith(b"\n")]
-
-    @cached_property
-    def clients(self) -> list[dict[str, Any]]:
-        with self._finished("clients.csv").open(encoding="utf-8", newline="") as file:
-            return [
-                {k: v if k == "name" else json.loads(v or "null") for k, v in row.items()}
-                for row in csv.DictReader(file)
-            ]
 
     def model(self) -> nn.Module:
         """The final global model, in evaluation mode."""
@@ -83,9 +51,9 @@ class Result:
         """
         if isinstance(client, str):
             numbers = {row["name"]: row["client"] for row in self.clients}
-            if as_text(client) not in numbers:
+            if client not in numbers:
                 raise unknown("client", client, list(numbers)[:MAX_NAMED])
-            client = int(numbers[as_text(client)])
+            client = int(numbers[client])
         if not 0 <= client < self._job.partition.clients:
             raise InputError(
                 f"The clients are 0 to {self._job.partition.clients - 1}, not {client}."
@@ -116,12 +84,6 @@ class Result:
                         f"Make one with: {coordinator.folder.resume_command} checkpoint.every=1"
                     )
                 yield coordinator
-
-    def _finished(self, name: str) -> Path:
-        if not (self.folder / "summary.json").exists():
-            command = RunFolder(self.folder).resume_command
-            raise InputError(f"{self.folder} is unfinished. To go on: {command}")
-        return self.folder / name
 
 
 class MixtureModule(nn.Module):

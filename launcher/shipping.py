@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import cloudpickle
 
-from fedrt.base import references
+from fedrt.base import reads, references
 from fedrt.base.errors import InputError
-from fedrt.runtime.job import Job
+from fedrt.runtime.job import OF_CODE, Job
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Shipment:
     files: list[Path]
     config: bytes
     notes: tuple[str, ...]
-    identity: dict[str, str]
+    of_code: dict[str, Any]
+    read: list[reads.Read]
 
     @staticmethod
     def of(job: Job) -> "Shipment":
@@ -32,15 +34,19 @@ class Shipment:
                 f"An object from Python cannot reach the workers ({references.describe(error)}). "
                 "Name it as file.py:name, or set workers=0."
             ) from error
-        return Shipment(list(references.FILES), config, job.notes, job.identity)
+        of_code = {name: getattr(job, name) for name in OF_CODE}
+        return Shipment(list(references.FILES), config, job.notes, of_code, reads.READS)
 
     def open(self) -> Job:
         """The data is mapped from the cache again, not copied."""
+        if self.of_code["code"].identity:
+            reads.listen()
         for path in filter(Path.is_file, self.files):
             references.import_file(path)
         job = Job.load(cloudpickle.loads(self.config), notes=self.notes)
         # A copy of a script's class need not have the original's digest.
-        vars(job)["identity"] = self.identity
+        vars(job).update(self.of_code)
+        reads.READS.extend(own for own in self.read if own not in reads.READS)
         return job
 
 

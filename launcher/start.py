@@ -9,12 +9,15 @@ from typing import Any
 
 from fedrt.base.errors import InputError
 from fedrt.base.references import spell
+from fedrt.base.toml import Layer
 from fedrt.launcher import torchrun
 from fedrt.launcher.placement import Host, place
 from fedrt.launcher.prepare import load_job, resolve
 from fedrt.launcher.processes import launch
-from fedrt.launcher.settings import OPERATIONAL, Layer, read_source, under
-from fedrt.results.folder import RunFolder
+from fedrt.launcher.restarts import MARKER, Launch
+from fedrt.launcher.settings import OPERATIONAL, under
+from fedrt.results.folder import LOCK, SECRET, RunFolder
+from fedrt.results.stored import StoredRun
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import pin
 from fedrt.runtime.ranks import Assignment, coordinate
@@ -22,7 +25,8 @@ from fedrt.transport.meeting import Meeting
 
 OnRound = Callable[[dict[str, Any]], None]
 # What a resumed run may change. Files may move, since their content is compared.
-RESUMABLE = ("rounds", *OPERATIONAL, "data.path", "data.test_path", "data.glove", "partition.path")
+PATHS = ("data.path", "data.test_path", "data.glove", "partition.path")
+RESUMABLE = ("rounds", "privacy.epsilon", *OPERATIONAL, *PATHS)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -46,20 +50,25 @@ def _start(
     resumed: RunFolder | None,
     force: bool,
 ) -> Path:
+    launched = Launch.recall(meeting)
     if meeting:
         world, placement = torchrun.join(meeting, job)
         if meeting.rank:
-            return torchrun.serve(job, placement, world)
+            return torchrun.serve(job, placement, world, launched)
     else:
         host, world = Host.here(job.config.device), None
         workers = 0 if torchrun.is_rank() else job.config.workers
         workers = host.default_workers(job.cohort) if workers is None else workers
         placement = place([(host, workers + 1)])
     job = resolve(job, placement)
-    folder = resumed or _new_folder(job)
+    out, label = job.config.out, _short(job.config.algorithm.name)
+    folder = resumed or launched.folder(out, lambda: RunFolder.create(out, label))
+    launched.remember(folder.path, placement.seats[0].host)
     assignment = Assignment(folder, force, on_round)
     try:
         with folder.lock():
+            if job.privacy:
+                folder.keep_to_owner()
             if not resumed:
                 folder.write_config(job.config)
             if world:
@@ -87,7 +96,7 @@ def saved_layers(folder: Path, changes: Layer, shared: bool = False) -> list[Lay
     def read() -> Layer:
         if not (folder / "config.toml").is_file():
             raise InputError(f"{folder} is not a run folder: it has no config.toml.")
-        return read_source(folder / "config.toml")
+        return StoredRun(folder).settings
 
     saved: Layer = torchrun.from_coordinator(read) if shared else read()
     for key, value in changes.items():
@@ -106,19 +115,13 @@ def _short(name: Any) -> str:
     return re.sub(r"\W", "", spell(name).rpartition(":")[2]).lower()
 
 
-def _new_folder(job: Job) -> RunFolder:
-    def create() -> RunFolder:
-        return RunFolder.create(job.config.out, _short(job.config.algorithm.name))
-
-    return torchrun.own_folder(job.config.out, create) if torchrun.is_rank() else create()
-
-
 def _remove_if_unused(folder: RunFolder) -> None:
     """A run that was refused before round 1 leaves nothing to stand in the way of the next."""
     records = folder.path / "rounds.jsonl"
     if not (records.exists() and records.stat().st_size):
         shutil.rmtree(folder.path / "checkpoints", ignore_errors=True)
         with contextlib.suppress(OSError):
-            for name in ("config.toml", "rounds.jsonl", "trace.json", ".lock", torchrun.MARKER):
+            files = ("config.toml", "rounds.jsonl", "trace.json", LOCK, SECRET, MARKER)
+            for name in files:
                 (folder.path / name).unlink(missing_ok=True)
             folder.path.rmdir()

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import itertools
 import os
 import sys
 import time
@@ -12,7 +11,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-import psutil
 import torch.distributed as dist
 
 import fedrt
@@ -20,18 +18,17 @@ from fedrt.base.errors import InputError, LinkError, RunError
 from fedrt.engine.options import EngineOptions
 from fedrt.launcher.lifeline import COURTESY_SECONDS, LOST, follow_parent, leave
 from fedrt.launcher.placement import Host, place
-from fedrt.results.folder import RUNS, RunFolder
+from fedrt.launcher.restarts import RUN_ID, Launch
+from fedrt.results.folder import RunFolder
 from fedrt.results.identity import name_of
 from fedrt.runtime.job import Job, versions
 from fedrt.runtime.placement import Placement, pin
 from fedrt.runtime.ranks import World, work
-from fedrt.transport.meeting import SECRET, Abandoned, Meeting, address_toward
+from fedrt.transport.meeting import Abandoned, Meeting, address_toward, refuse_without_secret
+from fedrt.transport.signing import SECRET
 
-MARKER = ".launcher"
-RUN_ID = "TORCHELASTIC_RUN_ID"
 # Settings that may differ from host to host.
 LOCAL_KEYS = ("path", "test_path", "glove")
-_runs = itertools.count()
 
 
 def is_rank() -> bool:
@@ -44,7 +41,12 @@ def has_peers() -> bool:
 
 def meet() -> Meeting:
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return Meeting(_store(), rank, ranks, os.environ.get(SECRET, ""))
+    secret = os.environ.get(SECRET, "")
+    if not secret and int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) < ranks:
+        # Only a store that torchrun holds is sure to be up.
+        held = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        refuse_without_secret(_store() if held else None)
+    return Meeting(_store(), rank, ranks, secret)
 
 
 @contextlib.contextmanager
@@ -107,9 +109,10 @@ def join(meeting: Meeting, job: Job) -> tuple[World, Placement]:
     return World(meeting, address, lambda _: _leave(lost)), placement
 
 
-def serve(job: Job, placement: Placement, world: World) -> Path:
+def serve(job: Job, placement: Placement, world: World, launch: Launch) -> Path:
     """A worker's whole life. Returns the coordinator's run folder."""
     chosen = world.meeting.read("chosen", 0)
+    launch.remember(Path(chosen["folder"]), placement.seats[0].host)
     config = job.config.model_copy(update={"engine": EngineOptions(**chosen["engine"])})
     pin(placement.seats[world.meeting.rank], config.engine.threads or 1)
     work(dataclasses.replace(job, config=config), placement, world)
@@ -125,32 +128,6 @@ def announce(job: Job, folder: RunFolder, world: World) -> World:
         _leave(f"Rank {rank} died or stopped answering. To go on: {folder.resume_command}")
 
     return dataclasses.replace(world, on_loss=on_loss)
-
-
-def own_folder(out: Path | None, create: Callable[[], RunFolder]) -> RunFolder:
-    """After a restart, the folder that this launcher's first attempt made."""
-    if RUN_ID not in os.environ:
-        return create()
-    # The restart count misses restarts that another host caused, and run ids are used again.
-    launcher = _launcher()
-    run = (os.environ[RUN_ID], launcher.pid, launcher.create_time(), sys.argv, next(_runs))
-    mark = hashlib.sha256(ascii(run).encode()).hexdigest()
-    for marker in [out.expanduser() / MARKER] if out else RUNS.glob(f"*/{MARKER}"):
-        with contextlib.suppress(OSError):
-            if marker.read_bytes() == mark.encode():
-                return RunFolder(marker.parent)
-    folder = create()
-    (folder.path / MARKER).write_text(mark)
-    return folder
-
-
-def _launcher() -> psutil.Process:
-    """torchrun itself, above any script that it started in our place."""
-    process = psutil.Process(os.getppid())
-    with contextlib.suppress(psutil.Error):
-        while RUN_ID in process.environ() and (parent := process.parent()):
-            process = parent
-    return process
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from fedrt.studies.comparison import average_ranks, ranks
+from fedrt.studies.comparison import average_ranks
 from fedrt.studies.recipe import THRESHOLDS
 
 from .results import NotRun, Results, published
@@ -64,6 +64,11 @@ def _attempt(part: Part, results: Results) -> tuple[str, str]:
 
 def _each(check: Callable[..., Finding], reading: str, cases: Iterable[str]) -> dict[str, Part]:
     return {f"{case}: {reading}": partial(check, case) for case in cases}
+
+
+def ranks(scores: dict[str, float]) -> dict[str, int]:
+    """FedBench's rule: the highest is first, and ties all take the best rank (1, 1, 3)."""
+    return {name: 1 + sum(other > own for other in scores.values()) for name, own in scores.items()}
 
 
 # FedZoo-Bench's studies.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 import fedrt
+from fedrt.base.toml import Layer
 from fedrt.launcher.prepare import load_job
-from fedrt.launcher.settings import Layer
 from fedrt.launcher.start import saved_layers
 from fedrt.studies.figures import Entry
 from fedrt.studies.keys import method_title

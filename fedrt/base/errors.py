@@ -13,6 +13,10 @@ class RunError(RuntimeError):
     """A run failed after it had started."""
 
 
+class Diverged(RunError):
+    """A client returned NaN or infinity."""
+
+
 class LinkError(RunError):
     """A transfer failed, as it does with a lost peer. No method is to blame."""
 

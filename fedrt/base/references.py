@@ -9,11 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from fedrt.base import imports, reads
 from fedrt.base.errors import InputError, unknown
 
 FROM_PYTHON = "<python>"
 FILES: dict[Path, ModuleType] = {}
 """The users' files that have been imported."""
+_NAMED: dict[str, dict[Path, str | None]] = {}
+"""For each file or module that a reference has named, what it imported, as it was then."""
+_FOLDERS: list[str] = []
+"""Those that were added to the search path."""
 
 
 def is_reference(name: Any) -> bool:
@@ -23,6 +28,7 @@ def is_reference(name: Any) -> bool:
 
 def resolve(reference: Any) -> Any:
     """The object that a reference names. Anything but a string is that object already."""
+    reads.listen()
     if not isinstance(reference, str):
         return reference
     source, _, name = reference.rpartition(":")
@@ -34,18 +40,37 @@ def resolve(reference: Any) -> Any:
             f"Pass it again, or name it as file.py:{name}."
         )
     try:
-        module = (
-            import_file(Path(source).expanduser().resolve())
-            if source.endswith(".py")
-            else importlib.import_module(source)
-        )
+        with reads.watching():
+            module = (
+                import_file(Path(source).expanduser().resolve())
+                if source.endswith(".py")
+                else importlib.import_module(source)
+            )
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"Cannot import {source}: {describe(error)}") from error
+    if module.__name__ not in _NAMED and source != "__main__":
+        files = imports.with_imports(filter(None, [imports.file_of(module)]))
+        _NAMED[module.__name__] = {file: imports.digest_of(file) for file in files}
     if not hasattr(module, name):
         raise unknown(f"name in {source}", name, (n for n in vars(module) if n[0] != "_"))
     return getattr(module, name)
+
+
+def forget_edited() -> None:
+    """Before a run: a notebook or a sweep must not go on with the code from before an edit."""
+    outdated = {Path(own) for _, own, mark in reads.READS if imports.digest_of(Path(own)) != mark}
+    for name, marks in list(_NAMED.items()):
+        read = reads.read_by(map(str, marks))
+        if outdated & read.keys() or any(imports.digest_of(f) != own for f, own in marks.items()):
+            for module, file in imports.loaded_modules().items():
+                if file in marks or file in read:
+                    del sys.modules[module]
+                    FILES.pop(file, None)
+            del _NAMED[name]
+            importlib.invalidate_caches()
+    reads.READS[:] = [own for own in reads.READS if Path(own[1]) not in outdated]
 
 
 def spell(name: Any) -> str:
@@ -66,19 +91,34 @@ def describe(error: BaseException) -> str:
 
 
 def import_file(path: Path) -> ModuleType:
+    if path not in FILES and not path.is_file():
+        raise InputError(f"There is no file {path}. Check the path.")
+    _prefer_neighbours(path.parent)
     if path in FILES:
         return FILES[path]
-    if not path.is_file():
-        raise InputError(f"There is no file {path}. Check the path.")
     # Named after the whole path, so that two files called model.py do not collide.
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not (spec and spec.loader):
         raise InputError(f"{path} is not a Python file. Check the path.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # As for a script, the file may import its neighbours.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
     spec.loader.exec_module(module)
     FILES[path] = module
     return module
+
+
+def _prefer_neighbours(folder: Path) -> None:
+    """As a script does, a file imports its own neighbours, not those of a file named earlier."""
+    if _FOLDERS[-1:] == [str(folder)] and str(folder) in sys.path:
+        return
+    others = [own for own in _FOLDERS if own != str(folder)]
+    if str(folder) in sys.path and str(folder) not in _FOLDERS:
+        return
+    for name, file in imports.loaded_modules().items() if others else ():
+        top = name.partition(".")[0]
+        if any((folder / own).exists() for own in (f"{top}.py", f"{top}/__init__.py")) and any(
+            file == Path(own, f"{top}.py") or file.is_relative_to(Path(own, top)) for own in others
+        ):
+            del sys.modules[name]
+    _FOLDERS[:] = [*others, str(folder)]
+    sys.path[:] = [own for own in sys.path if own not in _FOLDERS] + _FOLDERS[::-1]

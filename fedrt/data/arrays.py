@@ -26,6 +26,7 @@ class Encoded:
     embedding: Array | None = None
     transform: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    fitted: tuple[str, ...] = ()
 
 
 def require_finite(array: Array, what: str) -> None:
@@ -47,7 +48,8 @@ def encode(
     both = [array[:, None] if array.ndim == 1 else array for array in (train, test)]
     if vocabulary := reading.vocabulary or raw.vocabulary:
         tokens = [_tokens(array, vocabulary, place) for array in both]
-        return Encoded(tokens[0], tokens[1], vocabulary)
+        fitted = () if reading.vocabulary else ("vocabulary",)
+        return Encoded(tokens[0], tokens[1], vocabulary, fitted=fitted)
     notes = []
     if not raw.ready and _channels_last(shape := both[0].shape[1:]):
         both = [array.transpose(0, 3, 1, 2) for array in both]

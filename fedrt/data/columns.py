@@ -1,6 +1,7 @@
 """Turns a table's columns into features, with statistics from the training rows alone."""
 
 import re
+import zlib
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedrt.data.raw import Array, Table, is_text
 from fedrt.data.reading import Reading
 
 MAX_CATEGORIES = 1000
+HASH_BITS = 32
 MAX_FEATURE_BYTES = 32 << 30
 # With fewer rows than this, any column can look like an identifier by chance.
 _ENOUGH_ROWS = 8
@@ -20,13 +22,18 @@ _DATE = re.compile(r"\d{1,4}[-/. ]+(\d\d?|[A-Za-z]{3,9})[-/. ]+\d{1,4}|[A-Za-z.]
 
 
 def encode(train: Table, test: Table, reading: Reading, place: str) -> Encoded:
-    notes = []
+    notes, fitted = [], set()
     plans: list[dict[str, Any]] = []
     for name, column in train.columns.items():
         insisted = reading.features or loose(name) in map(loose, reading.categorical or [])
         if not insisted and (reason := _identifies_rows(column)):
             notes.append(f"Column '{name}' is left out: {reason}. data.features can bring it back.")
+            fitted.add("ignore")
+        elif is_text(column) and reading.text == "hashed":
+            plans.append({"name": name, "hash_bits": HASH_BITS})
+            notes.append(f"Column '{name}' is hashed into {HASH_BITS} features.")
         elif is_text(column):
+            fitted.add("text")
             categories = number_names(column)[1]
             if len(categories) > MAX_CATEGORIES:
                 raise InputError(
@@ -41,9 +48,8 @@ def encode(train: Table, test: Table, reading: Reading, place: str) -> Encoded:
                     "are in no training row and become zeros."
                 )
         else:
-            # A constant column's deviation is rounding error, which must not be blown up.
-            spread = float(column.std()) if column.min() < column.max() else 1.0
-            plans.append({"name": name, "mean": float(column.mean()), "std": spread})
+            plans.append({"name": name} | scaling(column, reading))
+            fitted |= {"scale"} if reading.scale == "pooled" else set()
             if not reading.features and _distinct_integers(column):
                 notes.append(
                     f"Column '{name}' is used, though no two rows share its whole numbers. "
@@ -53,13 +59,30 @@ def encode(train: Table, test: Table, reading: Reading, place: str) -> Encoded:
         raise InputError(f"{place} has no column left to learn from. {' '.join(notes)}")
     used = ", ".join(plan["name"] for plan in plans[:20]) + (", ..." if len(plans) > 20 else "")
     notes.append(f"The features come from {len(plans):,} columns: {used}.")
-    both = [_apply(plans, table, place) for table in (train, test)]
+    # Numbers that are scaled later must keep their digits until then.
+    dtype = np.float32 if reading.scale == "pooled" else np.float64
+    both = [_apply(plans, table, dtype, place) for table in (train, test)]
     if reading.shape:
         width = both[0].shape[1]
         if np.prod(reading.shape) != width:
             raise InputError(f"{place} has {width} features. data.shape cannot be {reading.shape}.")
         both = [array.reshape(-1, *reading.shape) for array in both]
-    return Encoded(both[0], both[1], transform={"columns": plans}, notes=tuple(notes))
+    transform = {"columns": plans}
+    return Encoded(both[0], both[1], None, None, transform, tuple(notes), tuple(sorted(fitted)))
+
+
+def scaling(values: Array, reading: Reading) -> dict[str, Any]:
+    """Scaling within clients waits for the partition."""
+    if reading.scale == "client":
+        return {"scale": "client"}
+    # A constant column's deviation is rounding error, which must not be blown up.
+    spread = float(values.std()) if values.min() < values.max() else 1.0
+    return {"mean": float(values.mean()), "std": spread}
+
+
+def width_of(plan: dict[str, Any]) -> int:
+    """The number of features that a column becomes."""
+    return int(plan.get("hash_bits", len(plan.get("categories", [None]))))
 
 
 def _distinct_integers(column: Array) -> bool:
@@ -80,20 +103,25 @@ def _identifies_rows(column: Array) -> str | None:
     return "it numbers the rows" if counts else None
 
 
-def _apply(plans: list[dict[str, Any]], table: Table, place: str) -> Array:
-    widths = [len(plan.get("categories", [None])) for plan in plans]
-    if 4 * len(table) * sum(widths) > MAX_FEATURE_BYTES:
+def _apply(plans: list[dict[str, Any]], table: Table, dtype: type, place: str) -> Array:
+    widths = [width_of(plan) for plan in plans]
+    if np.dtype(dtype).itemsize * len(table) * sum(widths) > MAX_FEATURE_BYTES:
         raise InputError(
             f"{place} makes {sum(widths):,} features for each of {len(table):,} rows, more than "
             f"{MAX_FEATURE_BYTES >> 30} GiB. Leave out columns with data.ignore."
         )
-    features = np.zeros((len(table), sum(widths)), np.float32, order="F")
+    features: Array = np.zeros((len(table), sum(widths)), dtype, order="F")
     for plan, end, width in zip(plans, np.cumsum(widths), widths, strict=True):
         column = table.columns[plan["name"]]
         if "categories" in plan:
             position = {name: i for i, name in enumerate(plan["categories"], end - width)}
             hot = np.array([position.get(cell, -1) for cell in column.tolist()])
             features[np.flatnonzero(hot >= 0), hot[hot >= 0]] = 1
+        elif "hash_bits" in plan:
+            # All the bits, since two of a few categories would often fall into one bucket.
+            hashes = np.array([zlib.crc32(cell.encode()) for cell in column.tolist()])
+            bits = hashes[:, None] >> np.arange(width) & 1
+            features[:, end - width : end] = (2 * bits - 1) / width**0.5
         else:
-            features[:, end - 1] = (column - plan["mean"]) / plan["std"]
+            features[:, end - 1] = (column - plan.get("mean", 0)) / plan.get("std", 1)
     return features

@@ -48,6 +48,8 @@ class Dataset:
     """JSON data, saved with the model, on turning raw inputs and labels into the model's."""
     notes: tuple[str, ...] = ()
     """Choices made for the user, such as a test split. They are printed and recorded."""
+    fitted: tuple[str, ...] = ()
+    """The `data.*` options whose part of the transform or the model's shape came from the rows."""
     fingerprint: str = ""
     """A hash of the stored examples, which hosts and resumed runs compare."""
 

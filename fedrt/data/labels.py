@@ -76,6 +76,17 @@ def as_classes(labels: Array, fixed: int | None, place: str) -> tuple[Array, lis
     return classes, names
 
 
+def as_listed(labels: Array, listed: list[str], place: str) -> Array:
+    """Classes in the order of the user's list, which may hold more than the data does."""
+    found, names = number_names(labels if is_text(labels) else _whole(labels, place))
+    position = {name: i for i, name in enumerate(listed)}
+    if len(position) < len(listed):
+        raise InputError("data.classes has a label twice. List each once.")
+    if strange := [name for name in names if name not in position]:
+        raise InputError(f"{place} has the label '{strange[0]}'. Add it to data.classes.")
+    return np.array([position[name] for name in names], np.int64)[found]
+
+
 def _whole(labels: Array, place: str) -> Array:
     remedy = "For regression, set loss=mse and data.target=values."
     if labels.ndim > 1:

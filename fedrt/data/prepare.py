@@ -31,10 +31,14 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
 
     found = np.concatenate([part.labels for part in parts])
     is_value = regression and found.dtype.kind == "f"
-    names = None
-    if reading.target == "values" or (reading.target == "auto" and is_value):
+    names: list[Any] | None = None
+    fitted = []
+    if reading.classes:
+        found, names = labels.as_listed(found, reading.classes, place), reading.classes
+    elif reading.target == "values" or (reading.target == "auto" and is_value):
         found = labels.as_values(found, place)
     else:
+        fitted += [] if raw.classes or known.classes else ["classes"]
         if reading.target == "auto":
             labels.refuse_measurements(found, place)
         found, names = labels.as_classes(found, raw.classes or known.classes, place)
@@ -53,16 +57,18 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
     encoded = _encode(train.inputs, test.inputs, raw, reading, known, place)
     transform = raw.transform | encoded.transform | ({"classes": names} if names else {})
     if names is None:
-        centre, spread = 0.0, 1.0
+        target: dict[str, Any] = {}
         if isinstance(train.inputs, Table):
-            centre, spread = float(train.labels.mean()), float(train.labels.std()) or 1.0
-            transform["target"] = {"mean": centre, "std": spread}
-            notes.append(
-                f"The target is standardised (mean {centre:.6g}, deviation {spread:.6g}), "
-                "and losses are on that scale."
-            )
+            target = transform["target"] = columns.scaling(train.labels, reading)
+            how = "within each client"
+            if "mean" in target:
+                how = "(mean {mean:.6g}, deviation {std:.6g})".format(**target)
+                fitted.append("scale")
+            notes.append(f"The target is standardised {how}, and losses are on that scale.")
+        centre, spread = target.get("mean", 0.0), target.get("std", 1.0)
+        dtype = np.float64 if "scale" in target else np.float32
         train, test = (
-            replace(rows, labels=((rows.labels - centre) / spread).astype(np.float32))
+            replace(rows, labels=((rows.labels - centre) / spread).astype(dtype))
             for rows in (train, test)
         )
     return Dataset(
@@ -74,6 +80,7 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
         embedding=encoded.embedding,
         transform=transform,
         notes=tuple(dict.fromkeys([*notes, *encoded.notes])),
+        fitted=(*fitted, *encoded.fitted),
     )
 
 
@@ -87,6 +94,7 @@ def _require_options_apply(raw: Raw, reading: Reading, place: str) -> None:
         "shape": table or (array and not has_text),
         "vocabulary": array and not has_text,
         "glove": has_text,
+        "classes": not raw.classes and reading.target != "values",
         "min_examples": raw.train.owners is not None,
     }
     for option, used in applies.items():
@@ -181,5 +189,5 @@ def _encode(train: Any, test: Any, raw: Raw, reading: Reading, known: Known, pla
     if is_text(train):
         if train.ndim > 1:
             raise InputError(f"The inputs of {place} are a grid of text. Save them as numbers.")
-        return sentences.encode(train, test, reading.glove)
+        return sentences.encode(train, test, reading)
     return arrays.encode(train, test, raw, reading, known, place)

@@ -46,6 +46,12 @@ class Reading(Part):
     """Columns of a table to leave out."""
     categorical: Several[str] | None = None
     """Columns of a table to read as categories, whatever they hold."""
+    classes: Several[str] | None = Field(None, min_length=2)
+    """The labels, in the order of the model's outputs. By default, those that the data has."""
+    scale: Literal["pooled", "client"] = "pooled"
+    """Whose training rows standardise a table's numbers. Privacy makes `client` the default."""
+    text: Literal["listed", "hashed"] = "listed"
+    """Whether words and categories are listed from the training rows. Privacy hashes them."""
     decimal: Literal["point", "comma"] | None = None
     """A text table's decimal mark, where its numbers leave that open."""
     size: int | None = Field(None, gt=0, le=4096)

@@ -4,9 +4,11 @@ import io
 import json
 import re
 import zipfile
+import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,41 +16,52 @@ from fedrt.base.errors import InputError
 from fedrt.data.arrays import Encoded, require_finite
 from fedrt.data.files import blame, open_text, plain_punctuation
 from fedrt.data.raw import Array
+from fedrt.data.reading import Reading
 
 LENGTH = 25
 MAX_LEARNED_WORDS = 20_000
 _TOKEN = re.compile(r"[\w']+|[.,!?;]")
 
 
-def encode(train: Array, test: Array, glove: str | None) -> Encoded:
+def encode(train: Array, test: Array, reading: Reading) -> Encoded:
     """The last id stands for unknown words and for padding."""
     both = [
         [_TOKEN.findall(plain_punctuation(line))[:LENGTH] for line in split.tolist()]
         for split in (train, test)
     ]
-    embedding = None
-    if glove:
+    embedding, listed = None, reading.text == "listed"
+    if glove := reading.glove:
         # The vectors are frozen, so leaving out words that never occur changes no prediction.
         occurring = {word for split in both for line in split for word in line}
-        words, embedding = _vectors(Path(glove), occurring)
-        note = f"{len(words):,} of the {len(occurring):,} words have a vector in {glove}."
-    else:
+        words, embedding = _vectors(Path(glove), lambda word: word in occurring or not listed)
+        found = len(occurring.intersection(words))
+        note = f"{found:,} of the {len(occurring):,} words have a vector in {glove}."
+    elif listed:
         counts = Counter(word for line in both[0] for word in line)
         words = sorted(counts, key=lambda word: (-counts[word], word))[:MAX_LEARNED_WORDS]
         note = (
             f"The model learns vectors for the {len(words):,} commonest training words. "
             "Set data.glove to use pretrained ones."
         )
-    ids = {word: i for i, word in enumerate(words)}
-    tokens = [np.full((len(split), LENGTH), len(words), np.int32) for split in both]
+    else:
+        words, note = [], f"Words are hashed into {MAX_LEARNED_WORDS:,} ids."
+    ids, hashes = {word: i for i, word in enumerate(words)}, not (glove or listed)
+    unknown = MAX_LEARNED_WORDS if hashes else len(words)
+
+    def id_of(word: str) -> int:
+        return zlib.crc32(word.encode()) % unknown if hashes else ids.get(word, unknown)
+
+    train, test = tokens = [np.full((len(split), LENGTH), unknown, np.int32) for split in both]
     for split, array in zip(both, tokens, strict=True):
         for line, row in zip(split, array, strict=True):
-            row[: len(line)] = [ids.get(word, len(words)) for word in line]
-    transform = {"token": _TOKEN.pattern, "length": LENGTH, "words": words, "unknown": len(words)}
-    return Encoded(tokens[0], tokens[1], len(words) + 1, embedding, transform, (note,))
+            row[: len(line)] = list(map(id_of, line))
+    transform: dict[str, Any] = {"token": _TOKEN.pattern, "length": LENGTH}
+    transform |= ({"hash_buckets": unknown} if hashes else {"words": words}) | {"unknown": unknown}
+    fitted = ("text",) if listed else ()
+    return Encoded(train, test, unknown + 1, embedding, transform, (note,), fitted)
 
 
-def _vectors(path: Path, wanted: set[str]) -> tuple[list[str], Array]:
+def _vectors(path: Path, wanted: Callable[[str], bool]) -> tuple[list[str], Array]:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check data.glove.")
     with blame(path):
@@ -63,7 +76,7 @@ def _vectors(path: Path, wanted: set[str]) -> tuple[list[str], Array]:
                 if is_json:
                     leaf = json.load(file)
                     pairs = zip(leaf["vocab"], leaf["emba"], strict=False)
-                    found = {word: np.array(v, np.float32) for word, v in pairs if word in wanted}
+                    found = {word: np.array(v, np.float32) for word, v in pairs if wanted(word)}
                 else:
                     found = _from_lines(file, wanted, path)
         if not found:
@@ -74,7 +87,9 @@ def _vectors(path: Path, wanted: set[str]) -> tuple[list[str], Array]:
     return list(found), embedding
 
 
-def _from_lines(lines: Iterable[str], wanted: set[str], path: Path) -> dict[str, Array]:
+def _from_lines(
+    lines: Iterable[str], wanted: Callable[[str], bool], path: Path
+) -> dict[str, Array]:
     found: dict[str, Array] = {}
     width = 0
     for number, line in enumerate(lines, 1):
@@ -90,7 +105,7 @@ def _from_lines(lines: Iterable[str], wanted: set[str], path: Path) -> dict[str,
                 "The file may be cut short: fetch it again."
             )
         # A longer line holds a phrase with spaces in it, which is never a token.
-        if word in wanted and count == width:
+        if wanted(word) and count == width:
             with blame(f"{path}, line {number}"):
                 found.setdefault(word, np.array(values.split(" "), np.float32))
     return found

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedrt.engine.context import Context
+from fedrt.engine.effort import Pass
 from fedrt.engine.plan import Shape
 from fedrt.plugin.layout import Layout
 from fedrt.plugin.rules import Batch, Output
@@ -77,6 +78,9 @@ class StackOutput(Output):
         self.context = batch.context(training)
         self.trainable: Layout = stack.trainable(model.layout)
         self.bound = stack.bind(model)
+        self.kind, self.index = Pass(model.architecture, training), batch.index
+        self.passes = stack.passes
+        self.passes.append((self.kind, self.index))
         architecture = stack.engine.architecture(model.architecture)
         self.logits, self.features = stack.engine.forward(
             architecture, self.bound, batch.inputs(architecture.channels_last), self.context
@@ -97,6 +101,7 @@ class StackOutput(Output):
         with torch.enable_grad():
             total = loss.to(self.shares).dot(self.shares.flatten())
         parts = torch.autograd.grad(total, leaves, materialize_grads=True)
+        self.passes.append((self.kind._replace(differentiates=self.trainable), self.index))
         clients, flat = self.context.clients, self.context.gradient
         if flat is None or flat.shape[1] != self.trainable.size:
             flat = self.shares.new_empty(clients, self.trainable.size)

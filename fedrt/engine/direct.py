@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor
 
+from fedrt.engine.effort import Pass
 from fedrt.engine.feed import Table
 from fedrt.engine.fusion import LARGEST_DENSE_BATCH
 from fedrt.engine.kernels import Chain, stack_of
@@ -60,14 +61,15 @@ def _chain_for(engine: "Engine", training: Training) -> Chain | None:
         and training.steps
         and (local.optimizer, local.clip) == ("sgd", None)
         and (chain.takes_images or min(local.batch_size, len(training.rows)) <= LARGEST_DENSE_BATCH)
-        and _is_affine(training.rule)
+        and is_affine(training.rule)
         and (frozen := _frozen(chain, training)) is not None
         and not (frozen and getattr(training.rule, "outside", False))
     )
     return chain if suits else None
 
 
-def _is_affine(rule: Rule) -> bool:
+def is_affine(rule: Rule) -> bool:
+    """If so, its step is one forward and one backward pass."""
     kind = next(kind for kind in (Pull, Shift, Rule) if isinstance(rule, kind))
     return all(getattr(type(rule), hook) is getattr(kind, hook) for hook in HOOKS)
 
@@ -119,6 +121,8 @@ def _train(engine: "Engine", chain: Chain, training: Training) -> Trained[Rule]:
     rows, sizes = places.numpy()[draws.examples[:, 0]], draws.sizes[:, 0]
     assert table.source
     losses = chain.train(client, after, table.source, rows, sizes, _frozen(chain, training) or 0)
+    for differentiates in (None, trainable):
+        training.effort.add(Pass(model.architecture, True, differentiates), sizes.tolist())
 
     if velocity is not None:
         kept = model.like(velocity[0]).where(lambda entry: entry.name in trainable.spans)

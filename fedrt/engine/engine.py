@@ -1,5 +1,6 @@
 """A process's means to train and evaluate: the data, the architectures and the loss."""
 
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,6 +18,7 @@ from fedrt.engine import direct, kernels
 from fedrt.engine.architecture import PROBE_WIDTH, Architecture, Bound
 from fedrt.engine.context import Context
 from fedrt.engine.feed import Feed, Rows
+from fedrt.engine.flops import Flops
 from fedrt.engine.graphs import CudaGraphs
 from fedrt.engine.losses import Loss
 from fedrt.engine.options import EngineOptions
@@ -58,6 +60,7 @@ class Engine:
         self.graphs = CudaGraphs() if device.type == "cuda" else None
         self.loss = Loss(loss, self.compiled, device)
         inputs, labels = self._sample()
+        self.flops = Flops(self.architecture, inputs.clone())
         with torch.no_grad(), seeded("probe"):
             self.loss.fit(self.architecture("").module.eval()(inputs), labels)
         self.architecture("").module.train()
@@ -82,6 +85,7 @@ class Engine:
 
     def train(self, trainings: Sequence[Training]) -> list[Trained[Rule]]:
         """Runs those of one kind together where their architectures allow it."""
+        started = time.perf_counter()
         results = direct.train(self, trainings)
         stacks: dict[Hashable, list[Training]] = defaultdict(list)
         for training in sorted(trainings, key=lambda training: -training.steps):
@@ -100,6 +104,9 @@ class Engine:
                 for shape in stack.plan.shapes:
                     stack.step(shape)
             results |= zip(members, stack.results(), strict=True)
+        seconds = time.perf_counter() - started
+        for training in trainings:
+            training.effort.seconds += seconds / len(trainings)
         return [results[training] for training in trainings]
 
     @torch.no_grad()

@@ -93,6 +93,7 @@ class Plan:
 
         self.examples, self.keys = on_device(examples), on_device(keys)
         self.jitter = None if jitter is None else on_device(jitter)
+        self.sizes = sizes
         real = np.arange(width) < sizes[..., None]
         self.shares = on_device(real / np.maximum(sizes[..., None], 1))
         widths = sizes.max(2)

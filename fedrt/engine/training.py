@@ -2,8 +2,9 @@
 
 import dataclasses
 import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from fedrt.data.dataset import Dataset
 from fedrt.engine.architecture import Bound
 from fedrt.engine.batch import StackBatch
+from fedrt.engine.effort import Effort, Pass
 from fedrt.engine.feed import Rows, Table
 from fedrt.engine.optimizers import Optimizer
 from fedrt.engine.plan import Draws, Plan, Shape, count_steps, draw
@@ -44,6 +46,8 @@ class Training:
     hide_labels: bool = False
     flip_labels: bool = False
     """Whether the client trains on `classes - 1 - label`, as an attacker might."""
+    effort: Effort = field(default_factory=Effort)
+    """Where the engine notes the passes that it runs."""
 
     @property
     def operands(self) -> dict[str, Any]:
@@ -156,8 +160,13 @@ class Stack:
         self.active: dict[int, tuple[Weights, Rule]] = {}
         self.names: dict[Weights, str] = {}
         self.bound: dict[Weights, Bound] = {}
+        self.passes: list[tuple[Pass, int]] = []
+        """Those of the present step, each with the index of its batch."""
+        self._logs: dict[Shape, list[list[tuple[Pass, int]]]] = defaultdict(list)
 
     def step(self, shape: Shape) -> None:
+        self.passes = []
+        self._logs[shape].append(self.passes)
         model, rule = self._first(shape.clients)
         batches = [StackBatch(self, shape, index) for index in range(len(shape.widths))]
         batches[0].following = batches[1:]
@@ -188,6 +197,7 @@ class Stack:
         return Optimizer(self.local, memory, self.engine.compiled)
 
     def results(self) -> list[Trained[Rule]]:
+        self._note_passes()
         results = []
         # The only time that the host waits for the device.
         for client, loss_sum in enumerate(self.loss_sums.tolist()):
@@ -197,6 +207,18 @@ class Stack:
             }
             results.append(self.trainings[client].finished(*self._pick(client), loss_sum, memory))
         return results
+
+    def _note_passes(self) -> None:
+        # A step that a GPU replays runs no Python, and has the passes of the one that it repeats.
+        logs = {s: itertools.chain(log, itertools.repeat(log[-1])) for s, log in self._logs.items()}
+        steps = defaultdict(list)
+        for step, shape in enumerate(self.plan.shapes):
+            for own in next(logs[shape]):
+                steps[own].append(step)
+        for (kind, index), taken in steps.items():
+            by_client = self.plan.sizes[taken, index].T.tolist()
+            for training, sizes in zip(self.trainings, by_client, strict=True):
+                training.effort.add(kind, sizes)
 
     def _first(self, clients: int) -> tuple[Weights, Rule]:
         """The model and the rule of the clients that are still training."""

@@ -1,8 +1,9 @@
 """Which rows each client holds."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, Protocol, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from fedrt.partitions.groups import Groups, Ints
 
 Split = Literal["train", "validation", "test"]
+_TELLING_CLIENTS = 16
 
 
 class Partition(ABC):
@@ -33,6 +35,21 @@ class Partition(ABC):
 
     def name(self, client: int) -> str:
         return str(client)
+
+    def digest(self) -> str:
+        """Of which client trains, validates and is tested on which rows."""
+        digest = hashlib.sha256()
+        sample = () if self.test_sample is None else self.test_sample
+        for rows in ([self.clients], self.unlabelled, sample, *self._telling_rows()):
+            array = np.ascontiguousarray(rows, "<i8")
+            digest.update(len(array).to_bytes(8))
+            digest.update(array.data)
+        return digest.hexdigest()
+
+    def _telling_rows(self) -> Iterator[ArrayLike]:
+        """Where one rule gives all clients their rows, the first few show that rule."""
+        for client in range(min(self.clients, _TELLING_CLIENTS)):
+            yield from (self.rows(client, split) for split in get_args(Split))
 
 
 class RowsByClient(Protocol):
@@ -79,3 +96,8 @@ class Listed(Partition):
 
     def name(self, client: int) -> str:
         return self.names[client] if self.names else str(client)
+
+    def _telling_rows(self) -> Iterator[ArrayLike]:
+        yield from super()._telling_rows()
+        for held in (self.train, self.validation, self.test):
+            yield from (held.rows, held.sizes) if isinstance(held, Groups) else ((), ())

@@ -39,8 +39,8 @@ class Deal:
 
 
 class Partitioner(Part):
-    local_test: LocalTest = "by_class"
-    """A client's test set: all of its classes, the whole set, a matching share, or its own."""
+    local_test: LocalTest = "matched"
+    """A client's test set: a matching share, all of its classes, the whole set, or its own."""
     validation: float = Field(0.0, ge=0, lt=1)
     """The fraction of each client's examples that is held out for validation."""
     unlabelled: NonNegativeInt = 0

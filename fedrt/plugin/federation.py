@@ -28,6 +28,8 @@ class Federation(ABC):
     """The number of clients that can be sampled: those with training data, less the newcomers."""
     cohort: int
     """The number of clients a round."""
+    private: bool = False
+    """Whether privacy hides the cohort: `sample()` can then only be handed to `ask`."""
 
     @property
     @abstractmethod
@@ -67,7 +69,7 @@ class Federation(ABC):
 
     @abstractmethod
     def collect(self, pending: dict[str, Any]) -> Reply:
-        """The second half of `ask`, which does the work and books its traffic."""
+        """The second half of `ask`, which does the work."""
 
     @abstractmethod
     def collect_first(self, pendings: list[dict[str, Any]]) -> Reply:

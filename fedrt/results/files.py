@@ -3,13 +3,14 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-FORMAT_VERSION = 1
-"""Of a run folder."""
+# Apostrophes before the sign count too, so that the guard can be taken off again.
+_FORMULA = re.compile(r"'*[-=+@\t\r]")
 
 
 @contextmanager
@@ -38,6 +39,10 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def as_text(cell: str) -> str:
-    """Keeps a spreadsheet from running a cell as a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def guard_cell(text: str) -> str:
+    """Keeps a spreadsheet from running a CSV file's cell as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unguard_cell(cell: str) -> str:
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell

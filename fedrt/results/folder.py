@@ -4,7 +4,8 @@ import csv
 import hashlib
 import io
 import itertools
-import shlex
+import json
+import secrets
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,16 +20,18 @@ from torch import nn
 
 from fedrt.base.errors import InputError
 from fedrt.base.options import Options
-from fedrt.results.files import FORMAT_VERSION, as_text, atomic, finite, to_json
+from fedrt.results.files import atomic, finite, guard_cell, to_json
+from fedrt.results.stored import DIVERGED, StoredRun, resume_command
+from fedrt.results.versions import FORMAT_VERSION
 
 RUNS = Path("runs")
-LOCK = ".lock"
+LOCK, SECRET = ".lock", "privacy.secret"
 # fmt: off
 CLIENT_COLUMNS = (
     "client", "train_size", "test_size", "rounds", "accuracy", "payload_down", "payload_up", "loss",
     "validation_accuracy", "validation_loss", "accuracy_before_finetune", "loss_before_finetune",
     "validation_accuracy_before_finetune", "validation_loss_before_finetune", "newcomer", "name",
-    "class_counts",
+    "class_counts", "chance_accuracy",
 )
 # fmt: on
 
@@ -59,7 +62,7 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        return f"fedrt resume {shlex.quote(str(self.path))}"
+        return resume_command(self.path)
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -79,6 +82,33 @@ class RunFolder:
         finally:
             lock.release()
 
+    def keep_to_owner(self) -> None:
+        try:
+            self.path.chmod(0o700)
+        except OSError as error:
+            raise InputError(
+                f"A private run's folder must be its owner's alone, and {self.path} cannot be "
+                f"made so: {error.strerror}. Set out to a folder of your own."
+            ) from error
+
+    def secret(self, done: int) -> bytes:
+        """That of a private run's rounds after `done`. It is made at the first call."""
+        stored = StoredRun(self.path)
+        with stored.reading(SECRET) as path:
+            fresh = {"after_round": max(done, len(stored.rounds)), "secret": secrets.token_hex(32)}
+            kept: Any = json.loads(path.read_bytes()) if path.exists() else fresh
+            lost, secret = kept["after_round"] > done, bytes.fromhex(kept["secret"])
+        if lost:
+            raise InputError(
+                f"{self.path} has no checkpoint of round {kept['after_round']}, and the secret "
+                "behind its noise is deleted. Training those rounds again would spend their "
+                "budget twice, so start a new run."
+            )
+        with atomic(path) as file:
+            Path(file.name).chmod(0o600)
+            file.write(to_json(kept))
+        return secret
+
     def write_config(self, config: Options) -> None:
         settings = config.model_dump(mode="json")
         with atomic(self.path / "config.toml") as file:
@@ -86,7 +116,8 @@ class RunFolder:
 
     def begin(self, config: Options, records: Iterable[dict[str, Any]]) -> None:
         """Takes the folder back to a checkpoint's records. Without a summary it is unfinished."""
-        (self.path / "summary.json").unlink(missing_ok=True)
+        for name in ("summary.json", DIVERGED):
+            (self.path / name).unlink(missing_ok=True)
         self.write_config(config)
         with atomic(self.path / "rounds.jsonl") as file:
             file.writelines(map(to_json, records))
@@ -97,6 +128,10 @@ class RunFolder:
             if file.write(line) < len(line):
                 file.truncate(length)
                 raise OSError(0, "No space left on device")
+
+    def write_divergence(self, round: int) -> None:
+        with atomic(self.path / DIVERGED) as file:
+            file.write(to_json({"round": round}))
 
     def write_model(self, module: nn.Module, transform: dict[str, Any]) -> str:
         """Returns the file's SHA-256."""
@@ -109,10 +144,12 @@ class RunFolder:
             text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
             writer = csv.DictWriter(text, CLIENT_COLUMNS)
             writer.writeheader()
-            writer.writerows(finite(row) | {"name": as_text(row["name"])} for row in rows)
+            writer.writerows(finite(row) | {"name": guard_cell(row["name"])} for row in rows)
             text.detach()
 
     def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """This ends the run, and nothing may then tell its noise."""
+        (self.path / SECRET).unlink(missing_ok=True)
         written: dict[str, Any] = finite({"format_version": FORMAT_VERSION} | summary)
         with atomic(self.path / "summary.json") as file:
             file.write(to_json(written, indent=2))

@@ -1,10 +1,15 @@
 """What a run's results rest on besides its settings. The keys are stored, so they never change."""
 
+from pathlib import Path
+
+from fedrt.base.imports import digest_of
+
 Identity = dict[str, str]
 
-CODE = "code:"
+CODE, FILE = "code:", "file:"
 NAMES = {
     "data": "the data",
+    "split": "the split among the clients",
     "partition": "the saved partition",
     "rounds": "rounds, on which local.schedule depends",
     "devices": "the device profiles",
@@ -13,8 +18,15 @@ NAMES = {
 
 
 def name_of(key: str) -> str:
-    return f"the code in {key.removeprefix(CODE)}" if key.startswith(CODE) else NAMES[key]
+    if key.startswith(CODE):
+        return f"the code in {key.removeprefix(CODE)}"
+    return NAMES.get(key) or key.removeprefix(FILE)
 
 
-def differences(first: Identity, second: Identity) -> str:
-    return ", ".join(name_of(key) for key in first | second if first.get(key) != second.get(key))
+def differences(stored: Identity, present: Identity) -> str:
+    """What a stored run lacks is unknown, not changed. A file that it read is looked at again."""
+
+    def now(key: str) -> str | None:
+        return digest_of(Path(key.removeprefix(FILE))) if key.startswith(FILE) else present.get(key)
+
+    return ", ".join(name_of(key) for key, mark in stored.items() if now(key) != mark)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Scores: TypeAlias = dict[str, float | None]
+FLOPS = ("client_flops", "server_flops")
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -54,12 +55,17 @@ def personalized(clients: Collection[Scores]) -> dict[str, Any]:
     return figures
 
 
-def totals(records: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """A count that some round could not measure has no total."""
-    sums: dict[str, dict[str, Any]] = {"bytes": {}, "seconds": {}}
+def add(first: Any, second: Any) -> Any:
+    """A sum with an unknown part is unknown."""
+    return None if first is None or second is None else first + second
+
+
+def totals(records: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    sums: dict[str, Any] = dict.fromkeys(FLOPS, 0) | {"bytes": {}, "seconds": {}}
     for record in records:
-        for unit, table in sums.items():
+        for name in FLOPS:
+            sums[name] = add(sums[name], record.get(name))
+        for unit in ("bytes", "seconds"):
             for name, value in record[unit].items():
-                before = table.get(name, 0)
-                table[name] = None if value is None or before is None else before + value
+                sums[unit][name] = add(sums[unit].get(name, 0), value)
     return sums

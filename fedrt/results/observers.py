@@ -11,10 +11,12 @@ from rich.filesize import decimal
 
 from fedrt.base.errors import RunError
 from fedrt.base.references import describe
+from fedrt.results.disclosure import released
 from fedrt.results.files import finite
 
 # A long run prints about this many lines, and at least one in so many seconds.
 LINES, LONGEST_SILENCE = 100, 10
+MOST_WARNINGS = 5
 
 
 class Observer:
@@ -45,6 +47,20 @@ class Observers(Observer):
             member.finish(summary)
 
 
+class Discreet(Observers):
+    """Its members get only what a private run has released."""
+
+    def __init__(self, members: list[Observer], public_test: bool) -> None:
+        super().__init__(members)
+        self.public_test = public_test
+
+    def round(self, record: dict[str, Any]) -> None:
+        super().round(released(record, self.public_test))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        super().finish(released(summary, self.public_test))
+
+
 class Callback(Observer):
     def __init__(self, function: Callable[[dict[str, Any]], None]) -> None:
         self.function = function
@@ -63,7 +79,7 @@ class Progress(Observer):
     def __init__(self, folder: Path, rounds: int) -> None:
         self.folder, self.rounds = folder, rounds
         self._seconds, self._counted, self._printed = 0.0, 0, 0.0
-        self._closed = False
+        self._closed, self._warnings = False, 0
 
     def note(self, text: str) -> None:
         try:
@@ -74,11 +90,18 @@ class Progress(Observer):
             self._closed = True
 
     def round(self, record: dict[str, Any]) -> None:
-        round, traffic, seconds = record["round"], record["bytes"], record["seconds"]["total"]
-        self._seconds += seconds
+        round, traffic = record["round"], record.get("bytes", {})
+        seconds = record.get("seconds", {}).get("total")
+        self._seconds += seconds or 0
         self._counted += 1
         if dropped := record.get("dropped"):
             self.note(f"round {round}: dropped NaN or infinite updates of clients {dropped}")
+        if (warning := outlier_warning(record)) and self._warnings < MOST_WARNINGS:
+            self._warnings += 1
+            more = (
+                " rounds.jsonl lists any further ones." if self._warnings == MOST_WARNINGS else ""
+            )
+            self.note(warning + more)
         silent = time.monotonic() - self._printed > LONGEST_SILENCE
         if not (silent or round == self.rounds or round % -(-self.rounds // LINES) == 0):
             return
@@ -87,44 +110,68 @@ class Progress(Observer):
         lost = record.get("discarded")
         columns = [
             f"round {round:>{len(str(self.rounds))}}/{self.rounds}",
-            *_show("loss {:.4f}", record["train_loss"]),
-            *_show("accuracy {:5.2f}%", record["accuracy"]),
+            *_show("loss {:.4f}", record.get("train_loss")),
+            *_show("accuracy {:5.2f}%", record.get("accuracy")),
             *_show("personalized {:5.2f}%", record.get("personalized_accuracy")),
-            *_show("discarded {} of " + str(len(record["clients"])), len(lost) if lost else None),
-            f"down {decimal(traffic['payload_down'])}",
-            f"up {decimal(traffic['payload_up'])}",
+            *([f"discarded {len(lost)} of {len(record['clients'])}"] if lost else []),
+            *(f"{way} {decimal(traffic[f'payload_{way}'])}" for way in ("down", "up") if traffic),
             *_show("simulated {:,.1f} s", record.get("simulated_seconds")),
-            f"{seconds:.3f} s",
-            f"{left} left",
+            *_show(f"{{:.3f}} s  {left} left", seconds),
         ]
         self.note("  ".join(columns))
 
     def finish(self, summary: dict[str, Any]) -> None:
-        traffic, seconds = summary["bytes"], summary["seconds"]
-        accuracies = [
-            *_show("global {:.2f}%", summary["global_accuracy"]),
-            *_show("last round {:.2f}%", summary["final_accuracy"]),
-            *_show("personalized {:.2f}%", summary["personalized_accuracy"]),
-            *_show("before fine-tuning {:.2f}%", summary["personalized_accuracy_before_finetune"]),
-            *_show("spread {:.2f}", summary["fairness_std"]),
-            *_show("newcomers {:.2f}%", summary["newcomer_accuracy"]),
-        ]
-        losses = [
-            *_show("global {:.4g}", summary["final_loss"]),
-            *_show("personalized {:.4g}", summary["personalized_loss"]),
-        ]
-        sizes = [f"{k.replace('_', ' ')} {decimal(v)}" for k, v in traffic.items() if v]
-        self.note(
-            f"accuracy: {', '.join(accuracies)}" if accuracies else f"loss: {', '.join(losses)}"
+        def figures(**patterns: str) -> str:
+            return ", ".join(
+                s for key, own in patterns.items() for s in _show(own, summary.get(key))
+            )
+
+        accuracies = figures(
+            global_accuracy="global {:.2f}%",
+            final_accuracy="last round {:.2f}%",
+            personalized_accuracy="personalized {:.2f}%",
+            personalized_accuracy_before_finetune="before fine-tuning {:.2f}%",
+            fairness_std="spread {:.2f}",
+            newcomer_accuracy="newcomers {:.2f}%",
         )
-        self.note(f"traffic: {', '.join(sizes) or 'none'}")
-        self.note(f"seconds: {', '.join(f'{name} {value:.2f}' for name, value in seconds.items())}")
-        for line in _show("simulated seconds: {:,.1f}", summary["simulated_seconds"]):
-            self.note(line)
-        if summary["delta"]:
-            spent = "none" if summary["epsilon"] is None else f"epsilon {summary['epsilon']:.3g}"
-            self.note(f"privacy: {spent} at delta {summary['delta']:g}")
-        self.note(f"results: {self.folder}")
+        losses = figures(final_loss="global {:.4g}", personalized_loss="personalized {:.4g}")
+        traffic, seconds = summary.get("bytes", {}), summary.get("seconds", {})
+        sizes = ", ".join(f"{k.replace('_', ' ')} {decimal(v)}" for k, v in traffic.items() if v)
+        lines = {
+            "accuracy" if accuracies else "loss": accuracies or losses,
+            "clients without test rows": summary.get("clients", {}).get("without_test_data"),
+            "traffic": sizes or (traffic and "none"),
+            "flops": figures(client_flops="clients {:.3g}", server_flops="server {:.3g}"),
+            "seconds": ", ".join(f"{name} {value:.2f}" for name, value in seconds.items()),
+            "simulated seconds": figures(simulated_seconds="{:,.1f}"),
+            "privacy": summary["noise"] and _guarantee(summary),
+            "results": self.folder,
+        }
+        for topic, text in lines.items():
+            if text:
+                self.note(f"{topic}: {text}")
+
+
+def outlier_warning(record: dict[str, Any]) -> str | None:
+    if not (outliers := record.get("outliers")):
+        return None
+    worst = max(outliers, key=lambda own: own["times"])
+    return (
+        f"Warning: in round {record['round']}, client {worst['client']}'s update is "
+        f"{worst['times']:,} times the usual norm. Unless that client is faulty, the run may be "
+        "diverging: lower local.lr or set local.clip."
+    )
+
+
+def _guarantee(summary: dict[str, Any]) -> str:
+    spent = "none" if summary["epsilon"] is None else f"epsilon {summary['epsilon']:.3g}"
+    if summary["noise"] == "public":
+        return f"{spent} at delta {summary['delta']:g} in simulation; the noise is public"
+    scores = ", its scores" if summary["public_test"] else ""
+    return (
+        f"{spent} at delta {summary['delta']:g} for the global model{scores}, transform.json and "
+        "config.toml; the rest of the folder is for its owner alone"
+    )
 
 
 def _show(pattern: str, value: float | None) -> list[str]:

@@ -28,6 +28,7 @@ GAUGES = {
 COUNTERS = {
     "client_visits": ("Clients that took part in a round.", []),
     "dropped_updates": ("Updates that were dropped for holding NaN or infinity.", []),
+    "client_flops": ("The clients' floating-point operations.", []),
     "traffic_bytes": ("Traffic, by how it is counted. The kinds overlap.", ["kind"]),
     "phase_seconds": ("The rounds' time, by phase.", ["phase"]),
 }
@@ -58,15 +59,18 @@ class Prometheus(Observer, Collector):
         gauges = {key: record.get(key) for key in plain}
         for key in ("accuracy", "personalized_accuracy"):
             gauges[f"{key}_ratio"] = record.get(key) and record[key] / 100
-        phases = dict(record["seconds"])
-        gauges["round_duration_seconds"] = phases.pop("total")
-        gauges["round_timestamp_seconds"] = time.time()
-        counts: dict[tuple[str, ...], float | None] = {
-            ("client_visits",): len(record["clients"]),
-            ("dropped_updates",): len(record.get("dropped", ())),
-            **{("traffic_bytes", kind): size for kind, size in record["bytes"].items()},
-            **{("phase_seconds", phase): seconds for phase, seconds in phases.items()},
-        }
+        counts: dict[tuple[str, ...], float | None] = {}
+        # A private run withholds its costs, and a round's time would tell the size of its cohort.
+        if phases := dict(record.get("seconds", {})):
+            gauges["round_duration_seconds"] = phases.pop("total")
+            gauges["round_timestamp_seconds"] = time.time()
+            counts = {
+                ("client_visits",): len(record["clients"]),
+                ("dropped_updates",): len(record.get("dropped", ())),
+                ("client_flops",): record["client_flops"],
+                **{("traffic_bytes", kind): size for kind, size in record["bytes"].items()},
+                **{("phase_seconds", phase): seconds for phase, seconds in phases.items()},
+            }
         with self._lock:
             self._gauges |= {name: value for name, value in gauges.items() if value is not None}
             for series, count in counts.items():

@@ -29,7 +29,8 @@ class TensorBoard(Observer):
 
             # A resumed run repeats the rounds after its checkpoint, so their old points must go.
             self._writer = SummaryWriter(str(self.folder), purge_step=record["round"])
-        for tag, value in _scalars(record | {"clients": len(record["clients"])}):
+        cohort = {"clients": len(record["clients"])} if "clients" in record else {}
+        for tag, value in _scalars(record | cohort):
             if tag != "round":
                 self._writer.add_scalar(tag, value, record["round"])
         # Otherwise a run that is killed would lose its last two minutes of points.

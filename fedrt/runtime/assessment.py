@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from fedrt.partitions import Split
 from fedrt.plugin.device import Predictions
 from fedrt.plugin.messages import Mixture
 from fedrt.plugin.weights import Weights
 from fedrt.runtime.config import Config
-from fedrt.runtime.device import SimulatedDevice
+from fedrt.runtime.device import Scored, SimulatedDevice
 
 Personal = Weights | Mixture
 
@@ -21,9 +20,9 @@ async def assess(
     download: dict[str, Any],
     newcomer: bool,
     untuned_too: bool,
-) -> tuple[Personal, dict[str, float | None]]:
-    """The client's final model, and its columns in clients.csv."""
-    algorithm, scores = config.algorithm, {}
+) -> tuple[Personal, dict[str, Any]]:
+    """The client's final model, and its report: columns of clients.csv, and costs before tuning."""
+    algorithm, scores, untuned = config.algorithm, {}, None
     if newcomer:
         model = await algorithm.newcomer(device, **download)
         for call in range(config.eval.newcomer_epochs):
@@ -33,10 +32,11 @@ async def assess(
             model = device.local_model or device.initial
         else:
             model = await algorithm.personal(device, **download)
+        untuned = device.costs()
         if config.finetune.epochs:
             scores = before_finetune(_scores(device, model)) if untuned_too else {}
             model = await _tune(config, device, model, config.finetune.epochs, "finetune")
-    return model, scores | _scores(device, model)
+    return model, {"scores": scores | _scores(device, model), "untuned": untuned}
 
 
 def before_finetune(scores: dict[str, float | None]) -> dict[str, float | None]:
@@ -53,7 +53,7 @@ def _scores(device: SimulatedDevice, model: Personal) -> dict[str, float | None]
     }
 
 
-def score(device: SimulatedDevice, model: Personal, split: Split) -> Predictions:
+def score(device: SimulatedDevice, model: Personal, split: Scored) -> Predictions:
     if isinstance(model, Weights):
         return device.score(model, split)
     members = [device.score(member, split) for member in model.members]

@@ -1,4 +1,4 @@
-"""Simulated time. It follows from measured bytes and counted steps, never from sleeping."""
+"""Simulated time. It follows from measured bytes and counted passes, never from sleeping."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -54,7 +54,8 @@ class Clock:
     def _time(self, pending: Pending, outcome: Outcome) -> tuple[float, Outcome]:
         """The server gives up on a device that dropped out when its upload would have come."""
         client, report = outcome.client, outcome.report
-        seconds = self.fleet.traits(client).seconds(report["down"], report["steps"], report["size"])
+        charged = report[self.fleet.options.charge]
+        seconds = self.fleet.traits(client).seconds(report["down"], charged, report["size"])
         if not pending["round"]:
             return seconds, outcome
         if self.fleet.drops(client, pending["round"], pending["repeats"].get(client, 0)):

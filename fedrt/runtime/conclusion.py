@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedrt.engine.feed import Rows
 from fedrt.plugin.algorithm import Algorithm
 from fedrt.results import metrics
 from fedrt.results.hardware import describe_hardware
 from fedrt.runtime.evaluation import Test
 from fedrt.runtime.job import Job, versions
+from fedrt.runtime.personalizing import closing_costs
 from fedrt.runtime.placement import Placement
 from fedrt.runtime.store import Key, Store
 
@@ -31,14 +33,17 @@ def conclude(
 ) -> dict[str, Any]:
     job, store, folder = coordinator.job, coordinator.store, coordinator.folder
     config, evaluator, engine = job.config, coordinator.evaluator, coordinator.worker.engine
+    server, privacy = coordinator.server, job.privacy
+    visits = server.evaluation_visits = []
     members = evaluator.assess(evaluator.clients(), test)
+    server.evaluation_visits = None
     newcomers = evaluator.assess(evaluator.clients(newcomers=True))
     closing = settle()
 
     model_sha256 = None
     if model := evaluator.global_model():
         module = engine.architecture(model.architecture).instantiate(model)
-        model_sha256 = folder.write_model(module, job.dataset.transform)
+        model_sha256 = folder.write_model(module, job.scaled.transform)
     seen = {key.number for key in store.keys("tally")}
     scores = members | newcomers
     folder.write_clients(
@@ -50,7 +55,6 @@ def conclude(
         return (store.recall(key) for key in store.keys("round"))
 
     setup, links = store.recall(Key("setup")), coordinator.pool.links
-    server, privacy = coordinator.server, coordinator.server.privacy
     summary = {
         "algorithm": config.algorithm.model_dump()["name"],
         "personalizes": type(config.algorithm).personal is not Algorithm.personal
@@ -69,13 +73,18 @@ def conclude(
             "never_sampled": job.members
             - sum(store.recall(Key("tally", client))[0] > 0 for client in seen),
         },
-        "simulated_seconds": server.seconds if server.clock else None,
+        "simulated_seconds": server.now if server.clock else None,
         "epsilon": privacy and privacy.spent(job.cohort / job.population, config.rounds),
         "delta": privacy and privacy.delta,
+        "noise": privacy and ("secret" if job.config.keeps_secret else "public"),
+        "public_test": job.public_test,
+        "chance_accuracy": _chance(job, job.test_rows),
+        "split_sha256": job.identity["split"],
         "model_sha256": model_sha256,
         "state_sha256": _state_digest(store),
         **metrics.totals(itertools.chain([setup], records())),
         "setup": setup,
+        **closing_costs(visits, job.fleet, len(placement.trainers)),
         "final_evaluation": closing,
         "engine": config.engine.model_dump() | {"flush_denormal": True},
         "parameters": engine.architecture("").layout.parameters.size,
@@ -83,7 +92,8 @@ def conclude(
         "dropped_messages": links.hub.dropped if links else 0,
         "hardware": describe_hardware(placement.seats[-1].device != "cpu"),
         "versions": versions() | {"python": platform.python_version()},
-        "identity": job.identity,
+        "identity": job.identity | coordinator.reads(),
+        "model_code": job.model_code,
         "notes": job.notes,
     }
     return folder.write_summary(summary)
@@ -92,17 +102,26 @@ def conclude(
 def _client_row(coordinator: "Coordinator", client: int, scores: metrics.Scores) -> dict[str, Any]:
     job = coordinator.job
     rounds, down, up = coordinator.store.recall(Key("tally", client), (0, 0, 0))
+    tests = job.partition.rows(client, "test")
     return scores | {
         "client": client,
         "name": job.partition.name(client),
         "train_size": job.partition.size(client),
-        "test_size": len(job.partition.rows(client, "test")),
+        "test_size": len(tests),
         "rounds": rounds,
         "payload_down": down,
         "payload_up": up,
         "newcomer": int(client >= job.members),
         "class_counts": _class_counts(job, client),
+        "chance_accuracy": _chance(job, tests) if scores else None,
     }
+
+
+def _chance(job: Job, rows: Rows) -> float | None:
+    """The accuracy of always answering the commonest class among these test rows."""
+    if job.dataset.classes is None or not len(rows):
+        return None
+    return 100 * int(np.bincount(job.dataset.test.labels[rows]).max()) / len(rows)
 
 
 def _class_counts(job: Job, client: int) -> list[int] | None:

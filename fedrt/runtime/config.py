@@ -17,9 +17,7 @@ from fedrt.simulation.aggregation import Aggregation
 from fedrt.simulation.attacks import Attack
 from fedrt.simulation.compression import Compression
 from fedrt.simulation.devices import Devices
-from fedrt.simulation.privacy import Privacy
-
-FORMAT_VERSION = 1
+from fedrt.simulation.privacy import Gaussian, Privacy
 
 
 class EvaluationOptions(Part):
@@ -34,6 +32,8 @@ class EvaluationOptions(Part):
     """Rounds between evaluations of personal models; 0 for only at the end."""
     clients: int = Field(5000, ge=0)
     """With more clients than this, a random subset of this size is evaluated."""
+    validation: Literal["own", "as_test"] = "own"
+    """`as_test` scores a client on the validation rows that `partition.local_test` would pick."""
     convergence: bool = False
     """Record the clients' validation accuracy after local training, before aggregation."""
     newcomers: float = Field(0.0, ge=0, lt=1)
@@ -78,7 +78,7 @@ class FaultOptions(Options):
 
 
 class Config(Options):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     """The version of the configuration's format."""
     algorithm: SerializeAsAny[Algorithm]
     """A method's name, `file.py:Class` or `package.module:Class`. By default `fedavg`."""
@@ -135,6 +135,11 @@ class Config(Options):
     """Print nothing but errors."""
     out: Path | None = Field(None, exclude=True)
     """The run folder: by default a new one under runs/."""
+
+    @property
+    def keeps_secret(self) -> bool:
+        """Whether the run is private, and no mere simulation of that."""
+        return isinstance(self.privacy, Gaussian) and self.privacy.seed is None
 
     @field_serializer("loss")
     def _spell_loss(self, loss: Any) -> str:

@@ -1,22 +1,24 @@
 """The round loop. Every way of starting a run ends up here."""
 
 import contextlib
-import json
 import time
 from typing import Any
 
-from fedrt.base.errors import InputError, RunError
+from fedrt.base.errors import Diverged, InputError, RunError
 from fedrt.base.streams import seeded
 from fedrt.results.folder import RunFolder
-from fedrt.results.identity import differences
+from fedrt.results.identity import FILE, Identity, differences
 from fedrt.results.metrics import mean, personalized
 from fedrt.results.observers import Observer
+from fedrt.results.stored import Damaged, StoredRun
+from fedrt.runtime import outliers
 from fedrt.runtime.checkpoints import Checkpoints
 from fedrt.runtime.conclusion import conclude
 from fedrt.runtime.driver import blame
 from fedrt.runtime.evaluation import Evaluator, Test
 from fedrt.runtime.placement import Placement
 from fedrt.runtime.pool import Pool
+from fedrt.runtime.private import PrivateServer
 from fedrt.runtime.server import NobodyContributed, Server
 from fedrt.runtime.store import Key, Store
 from fedrt.transport.packing import Message, pack
@@ -24,13 +26,15 @@ from fedrt.transport.packing import Message, pack
 # By default a checkpoint waits until the run has spent this many times the last one's cost.
 CHECKPOINT_SPACING = 50
 SERVER, INITIAL, IDENTITY, CLOCK = map(Key, ["server", "initial", "identity", "clock"])
+NORMS = Key("norms")
 
 
 class Coordinator:
     def __init__(self, pool: Pool, folder: RunFolder, store: Store) -> None:
         self.pool, self.folder, self.store, self.ledger = pool, folder, store, pool.ledger
         self.worker, self.job, self.config = pool.own, pool.own.job, pool.own.config
-        self.server = Server(pool, store)
+        privacy = self.job.privacy
+        self.server = PrivateServer(pool, store, privacy) if privacy else Server(pool, store)
         self.evaluator = Evaluator(self.server)
         self.checkpoints = Checkpoints(folder.path)
         self.identity = self.job.identity | {"frozen": self.worker.frozen_digest()}
@@ -66,11 +70,16 @@ class Coordinator:
         done = self.restore(force)
         if done is None and not force:
             self._protect_results()
+        if isinstance(self.server, PrivateServer):
+            self.server.prepare(self.folder, done or 0)
+            if done is not None:
+                self.server.rehearse()
         for path in self.checkpoints.damaged:
             observer.note(f"{path} is damaged, and is not used.")
         self.checkpoints.discard_unused()
         self.folder.begin(self.config, self._records())
-        self.store.note(IDENTITY, self.identity)
+        if force:
+            self.store.note(IDENTITY, self.identity)
         start = pack([self.worker.site.initial, self.worker.frozen() if resync else []])
         self.pool.everyone(lambda _: Message({"kind": "start"}, [start]))
         self._settle()
@@ -80,20 +89,31 @@ class Coordinator:
             observer.note(f"Going on from the checkpoint of round {done}.")
         test = None
         for round in range((done or 0) + 1, self.config.rounds + 1):
-            record, test = self._round(round)
+            try:
+                record, test = self._round(round)
+            except Diverged:
+                self.folder.write_divergence(round)
+                raise
             self.folder.append(record)
             observer.round(record)
         self._keep_server()
         summary = conclude(self, placement, test or self.evaluator.test(), self._settle)
         observer.finish(summary)
 
+    def reads(self) -> Identity:
+        """The files that the user's code has opened, before an interruption too."""
+        kept = {k: v for k, v in self.store.recall(IDENTITY, {}).items() if k.startswith(FILE)}
+        return kept | self.job.code.reads()
+
     def _protect_results(self) -> None:
         """Without a checkpoint, a finished run may only be trained again to the same results."""
+        if not (stored := StoredRun(self.folder.path)).finished:
+            return
         try:
-            old = json.loads((self.folder.path / "summary.json").read_bytes())
+            old = stored.summary
             changed = differences(old["identity"], self.job.identity)
             changed = changed or "rounds" * (old["rounds"] > self.config.rounds)
-        except (OSError, ValueError, KeyError, TypeError):
+        except (Damaged, KeyError, TypeError):
             return
         if changed:
             raise InputError(
@@ -106,6 +126,8 @@ class Coordinator:
         with blame(0), seeded(self.config.seed, 0, "server"):
             self.config.algorithm.setup(self.server)
         self.store.note(Key("setup"), self._settle())
+        if isinstance(self.server, PrivateServer):
+            self.server.rehearse()
         self._checkpoint(0)
         self._settle()
 
@@ -130,8 +152,12 @@ class Coordinator:
         }
         if activity.dropped:
             record["dropped"] = sorted(activity.dropped)
+        if activity.sent and not server.private:
+            found, recent = outliers.find(activity.sent, self.store.recall(NORMS, []))
+            self.store.note(NORMS, recent)
+            record |= {"outliers": found} if found else {}
         if server.clock:
-            record |= {"simulated_seconds": server.seconds, "discarded": sorted(activity.discarded)}
+            record |= {"simulated_seconds": server.now, "discarded": sorted(activity.discarded)}
         if options.convergence:
             record["validation_accuracy"] = mean(activity.validation)
         if options.personal_every and round % options.personal_every == 0:
@@ -159,15 +185,16 @@ class Coordinator:
         with blame(self.server.round):
             packet = pack([self.server.model, self.server.state], payload=False)
         self.store.put(SERVER, packet.copy("cpu"))
-        self.store.note(CLOCK, self.server.seconds)
+        self.store.note(CLOCK, self.server.now)
+        self.store.note(IDENTITY, self.identity | self.reads())
 
     def _records(self) -> Any:
         return (self.store.recall(key) for key in self.store.keys("round"))
 
     def _settle(self) -> dict[str, Any]:
-        """The bytes and the seconds since the last call."""
-        traffic, seconds = self.ledger.settle()
+        """The costs since the last call."""
+        costs = self.ledger.settle()
         before, self._traffic = self._traffic, self.pool.traffic()
         for kind, total in self._traffic.items():
-            traffic[kind] = None if total is None else total - (before[kind] or 0)
-        return {"bytes": traffic, "seconds": seconds}
+            costs["bytes"][kind] = None if total is None else total - (before[kind] or 0)
+        return costs

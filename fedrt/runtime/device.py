@@ -1,13 +1,16 @@
 """A simulated device: some rows of the data and a stored state, for the length of one visit."""
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
 
 from fedrt.base.streams import stream
+from fedrt.engine.direct import is_affine
+from fedrt.engine.effort import Effort, Pass
 from fedrt.engine.engine import Engine
 from fedrt.engine.feed import Rows
 from fedrt.engine.training import Training, relabel
@@ -19,6 +22,8 @@ from fedrt.plugin.weights import Weights
 from fedrt.runtime.driver import wait_for
 from fedrt.runtime.job import Job
 from fedrt.transport.packing import Packet, unpack
+
+Scored = Literal["validation", "test"]
 
 
 @dataclass
@@ -60,8 +65,9 @@ class SimulatedDevice(Device):
         self.local_model = None
         self.steps = 0
         self.loss_sum = 0.0
-        self.budget: int | None = None
-        """The most steps of the whole visit."""
+        self.effort = Effort()
+        self.budget: float | None = None
+        """The most that the clock may charge the whole visit for, in plain steps."""
         self.flip_labels = False
 
     @property
@@ -69,7 +75,10 @@ class SimulatedDevice(Device):
         return self._config.seed, self.round, self.id, self.role
 
     async def train(self, model: Weights, rule: Rule | None = None, **options: Any) -> Trained[Any]:
-        trained = await wait_for(self._training(model, rule or Rule(), **options))
+        training = self._training(model, rule or Rule(), **options)
+        if self.budget is not None:
+            training = self._within_budget(training, await self._charge_a_step(training))
+        trained = await wait_for(training)
         self.local_model = trained.weights
         if trained.steps:
             self.steps += trained.steps
@@ -77,16 +86,21 @@ class SimulatedDevice(Device):
         return trained
 
     async def predict(self, model: Weights, split: Split = "train") -> Predictions:
-        predictions = self.score(model, self._open(split))
+        rows = self._rows(self._open(split))
+        predictions = self._engine.predict(model, self._engine.training_data, rows)
+        batches, rest = divmod(len(predictions.labels), self.local.batch_size)
+        self.effort.add(Pass(model.architecture, False), [self.local.batch_size] * batches + [rest])
         if self._hide_labels:
             blank = predictions.labels * 0
             return Predictions(predictions.logits, predictions.losses * 0, blank)
         return predictions
 
-    def score(self, model: Weights, split: Split) -> Predictions:
+    def score(self, model: Weights, split: Scored) -> Predictions:
         """For the runtime, which alone may ask for the test split."""
-        feed = self._engine.test_data if split == "test" else self._engine.training_data
-        return self._engine.predict(model, feed, self._rows(split))
+        if split == "test":
+            return self._engine.predict(model, self._engine.test_data, self._rows(split))
+        rows = self._site.job.validation_rows(self.id)
+        return self._engine.predict(model, self._engine.training_data, rows)
 
     @property
     def initial(self) -> Weights:
@@ -103,11 +117,34 @@ class SimulatedDevice(Device):
         return inputs, self._relabel(labels)
 
     def module(self, model: Weights) -> nn.Module:
-        return self._engine.architecture(model.architecture).instantiate(model)
+        architecture = self._engine.architecture(model.architecture)
+        return self.effort.follow(architecture.instantiate(model), architecture.layout)
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for inputs, labels in self._engine.batches(self._training(self._site.initial, Rule())):
+        training = self._within_budget(self._training(self._site.initial, Rule()), 1)
+        for inputs, labels in self._engine.batches(training):
             yield inputs, self._relabel(labels)
+
+    def costs(self) -> dict[str, Any]:
+        """Of all that the method has run on this device so far."""
+        flops, passes = self._engine.flops.of(self.effort), self.effort.passes
+        return {"flops": flops, "passes": passes, "seconds": self.effort.seconds}
+
+    async def _charge_a_step(self, training: Training) -> float:
+        """Only a step shows what a rule of its own runs, so one is tried and thrown away."""
+        if is_affine(training.rule) or self._site.job.charges_steps:
+            return 1
+        trial = replace(training, local=training.local.replace(steps=1), effort=Effort())
+        await wait_for(trial)
+        return trial.effort.passes or 1
+
+    def _within_budget(self, training: Training, charge: float) -> Training:
+        """A visit takes at least one step."""
+        if self.budget is None:
+            return training
+        spent = self.steps if self._site.job.charges_steps else self.effort.passes
+        fit = max(math.floor((self.budget - spent) / charge + 1e-9), 0 if self.steps else 1)
+        return replace(training, local=training.local.replace(steps=min(training.steps, fit)))
 
     def _relabel(self, labels: Tensor) -> Tensor:
         return relabel(labels, self._engine.dataset.outputs, self._hide_labels, self.flip_labels)
@@ -125,11 +162,8 @@ class SimulatedDevice(Device):
         if extras is not None and len(extras) != self.size:
             raise ValueError(f"extras has {len(extras)} rows for {self.size} training examples.")
         local, key = self.local.replace(**changes), (*self.key, "batches", role)
-        if self.budget is not None:
-            left = self.budget - self.steps
-            local = local.replace(steps=left if local.steps is None else min(local.steps, left))
-        labels = self._hide_labels, self.flip_labels
-        return Training(model, rule, local, self._train_rows, key, only, extras, resume, *labels)
+        rows, labels = self._train_rows, (self._hide_labels, self.flip_labels)
+        return Training(model, rule, local, rows, key, only, extras, resume, *labels, self.effort)
 
     @staticmethod
     def _open(split: Split) -> Split:

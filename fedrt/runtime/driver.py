@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import fedrt
+from fedrt.base import reads
 from fedrt.base.errors import InputError, RunError
 from fedrt.base.streams import seed_globals
 from fedrt.engine.engine import Engine
@@ -64,7 +65,8 @@ def drive(engine: Engine, works: Sequence[Work], round: int) -> list[Any]:
 def blame(round: int, clients: Sequence[int] = ()) -> Iterator[None]:
     """Reports an error in users' code with its place in the run and their own traceback."""
     try:
-        yield
+        with reads.watching():
+            yield
     except (InputError, RunError):
         raise
     except torch.OutOfMemoryError as error:

@@ -93,6 +93,18 @@ class Exchange:
         if pooled:
             self._reduce(held, fold)
 
+    def download_sizes(self) -> dict[int, int]:
+        """Without running anything. Only a code with a memory needs the client's state."""
+        remembers = self.code and self.code.error_feedback
+        return {
+            client: shared.size
+            + self._own(pending, client, self._state(client) if remembers else NO_STATE).size
+            for client, (pending, shared) in self.calls.items()
+        }
+
+    def _state(self, client: int) -> Packet:
+        return self.store.get(Key("client", client)) or NO_STATE
+
     def _shared(self, pending: Pending) -> Packet:
         if not self.code:
             return pack(pending["shared"])
@@ -115,7 +127,7 @@ class Exchange:
         terms, common, personal = [], [], []
         for client in stack:
             pending, shared = self.calls[client]
-            state = self.store.get(Key("client", client)) or NO_STATE
+            state = self._state(client)
             own = self._own(pending, client, state)
             down = self._downloads[client] = shared.size + own.size
             budget = None

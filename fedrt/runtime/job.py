@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 
 import fedrt
 from fedrt import models
+from fedrt.base import reads
 from fedrt.base.errors import InputError
 from fedrt.base.references import is_reference, resolve
 from fedrt.base.streams import stream
@@ -21,14 +23,17 @@ from fedrt.data import Dataset
 from fedrt.engine.engine import Engine
 from fedrt.engine.feed import Rows
 from fedrt.partitions import Partition
+from fedrt.partitions.scaling import scale_by_client
 from fedrt.results import metrics
 from fedrt.results.identity import Identity
-from fedrt.runtime.code import digest, identify
+from fedrt.runtime.code import UserCode, digest
 from fedrt.runtime.config import Config
 from fedrt.simulation.devices import Fleet, Timed
+from fedrt.simulation.privacy import Gaussian
 
 # Up to this many clients, a run that names no cohort takes them all.
 EVERYONE = 100_000
+OF_CODE = ("identity", "code", "model_code")
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,30 @@ class Job:
         dataset = dataset or load_data(config)
         partition = config.partition.split(dataset, config.clients, config.seed)
         return Job(config, dataset, partition, notes or (*dataset.notes, *partition.notes))
+
+    def settled(self, config: Config, notes: Sequence[str]) -> "Job":
+        """With choices pinned. Its code is the one that is loaded now, whatever is edited later."""
+        job = replace(self, config=config, notes=(*self.notes, *notes))
+        vars(job).update({name: getattr(self, name) for name in (*OF_CODE, "scaled")})
+        return job
+
+    @cached_property
+    def scaled(self) -> Dataset:
+        """The data as the model sees it."""
+        if self.config.data.scale == "pooled":
+            return self.dataset
+        # Scaled by clients, a public test set's scores would tell of their rows.
+        apart = self.privacy is not None and self.public_test
+        return scale_by_client(self.dataset, self.partition, apart)
+
+    @property
+    def privacy(self) -> Gaussian | None:
+        return self.config.privacy if isinstance(self.config.privacy, Gaussian) else None
+
+    @property
+    def public_test(self) -> bool:
+        """Whether the test examples are no client's."""
+        return self.dataset.test.owners is None
 
     @cached_property
     def members(self) -> int:
@@ -94,6 +123,23 @@ class Job:
         sample = self.partition.test_sample
         return np.arange(len(self.dataset.test)) if sample is None else sample
 
+    def validation_rows(self, client: int) -> Rows:
+        """Those that score a client. Its method sees only its own."""
+        rule = self.config.partition.local_test
+        if self.config.eval.validation == "own" or rule not in ("whole", "by_class"):
+            return self.partition.rows(client, "validation")
+        rows = self._all_validation_rows
+        if rule == "whole" or self.dataset.classes is None:
+            return rows
+        labels = self.dataset.train.labels
+        held = [labels[self.partition.rows(client, split)] for split in ("train", "validation")]
+        return rows[np.isin(labels[rows], np.concatenate(held))]
+
+    @cached_property
+    def _all_validation_rows(self) -> Rows:
+        clients = range(min(self.members, self.config.eval.clients))
+        return np.concatenate([self.partition.rows(client, "validation") for client in clients])
+
     @cached_property
     def fleet(self) -> Fleet | None:
         devices = self.config.devices
@@ -101,13 +147,22 @@ class Job:
             Fleet(devices, self.config.seed, self.members) if isinstance(devices, Timed) else None
         )
 
+    @property
+    def charges_steps(self) -> bool:
+        return bool(self.fleet and self.fleet.options.charge == "steps")
+
     def sample(
         self, round: int, count: int, free: Callable[[int], bool] | None = None, draw: int = 0
+    ) -> list[int]:
+        return self.draw(stream(self.config.seed, round, f"cohort{draw or ''}"), count, free)
+
+    def draw(
+        self, random: np.random.Generator, count: int, free: Callable[[int], bool] | None = None
     ) -> list[int]:
         """Costs what the cohort costs, whatever the population. Only `free` clients are taken."""
         # The n-th client with data has the id n, plus the number of empty clients before it.
         gaps = np.array(self.empty_members, np.int64) - np.arange(len(self.empty_members))
-        random, tried = stream(self.config.seed, round, f"cohort{draw or ''}"), count
+        tried = count
         while True:
             drawn = random.choice(self.population, min(tried, self.population), False)
             clients = (drawn + np.searchsorted(gaps, drawn, side="right")).tolist()
@@ -116,18 +171,19 @@ class Job:
                 return sorted(clients[:count])
             tried *= 2
 
+    @reads.watching()
     def engine(self, device: torch.device) -> Engine:
         config = self.config
         bfloat16 = config.precision == "bf16"
         return Engine(
-            config.engine, self.dataset, self._build, config.loss, config.seed, device, bfloat16
+            config.engine, self.scaled, self._build, config.loss, config.seed, device, bfloat16
         )
 
     @cached_property
     def identity(self) -> Identity:
         """What must be the same on every host, and when a run is resumed."""
         config = self.config
-        found = {"data": self.dataset.fingerprint}
+        found = {"data": self.dataset.fingerprint, "split": self.partition.digest()}
         if split := getattr(config.partition, "path", None):
             found["partition"] = digest(Path(split).expanduser().read_bytes())
         local = config.local
@@ -138,19 +194,29 @@ class Job:
                 sorted(row.model_dump(exclude_none=True).items()) for row in self.fleet.profiles
             ]
             found["devices"] = digest(json.dumps(rows).encode())
-        own = [type(config.algorithm)]
-        names = (config.model.name, config.loss)
-        own += [resolve(n) for n in names if is_reference(n) and "torchvision:" not in str(n)[:12]]
-        for item in own:
-            found |= identify(item)
-        return found
+        return found | self.code.identity
+
+    @cached_property
+    def code(self) -> UserCode:
+        config = self.config
+        return UserCode.of([type(config.algorithm), *_users(config.model.name, config.loss)])
+
+    @cached_property
+    def model_code(self) -> str | None:
+        """A digest of the code behind a user's model."""
+        found = UserCode.of(_users(self.config.model.name)).identity
+        return digest(json.dumps(found, sort_keys=True).encode()) if found else None
 
     def _build(self, architecture: str) -> tuple[nn.Module, list[str]]:
         model = self.config.model
         if architecture:
             model = models.choose(architecture)(name=architecture, init=model.init)
-        module = model.build(self.dataset)
+        module = model.build(self.scaled)
         return module, model.head_modules(module)
+
+
+def _users(*names: Any) -> list[Any]:
+    return [resolve(n) for n in names if is_reference(n) and "torchvision:" not in str(n)[:12]]
 
 
 def versions() -> dict[str, str]:

@@ -1,12 +1,14 @@
-"""A round's bytes and seconds, as the coordinator sees them."""
+"""A round's bytes, arithmetic and seconds, as the coordinator sees them."""
 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
+from fedrt.results.metrics import FLOPS, add
 from fedrt.results.trace import Trace
 
 PHASES = ("compute", "transfer", "wait", "aggregate", "evaluate", "checkpoint")
@@ -19,6 +21,7 @@ class Ledger:
     def __init__(self, device: torch.device, trace: Trace | None) -> None:
         self.device, self.trace = device, trace
         self.bytes: Counter[str] = Counter()
+        self._flops: dict[str, int | None] = dict.fromkeys(FLOPS, 0)
         self._seconds: dict[str, float] = defaultdict(float)
         self._phase = "aggregate"
         self._since = time.perf_counter()
@@ -63,14 +66,22 @@ class Ledger:
     def book(self, kind: str, size: int) -> None:
         self.bytes["evaluation" if self.evaluating else kind] += size
 
-    def settle(self) -> tuple[dict[str, int | None], dict[str, float]]:
-        """The bytes and the seconds since the last call."""
+    def count(self, kind: str, flops: int | None) -> None:
+        if not self.evaluating:
+            self._flops[kind] = add(self._flops[kind], flops)
+
+    def settle(self) -> dict[str, Any]:
+        """The costs since the last call."""
         self._switch(self._phase)
         seconds = {phase: self._seconds[phase] for phase in PHASES}
-        traffic: dict[str, int | None] = {kind: self.bytes[kind] for kind in BYTES}
+        costs = self._flops | {
+            "bytes": {kind: self.bytes[kind] for kind in BYTES},
+            "seconds": {"total": sum(seconds.values())} | seconds,
+        }
+        self._flops = dict.fromkeys(FLOPS, 0)
         self.bytes.clear()
         self._seconds.clear()
-        return traffic, {"total": sum(seconds.values())} | seconds
+        return costs
 
     def _switch(self, phase: str) -> str:
         if self.device.type == "cuda":

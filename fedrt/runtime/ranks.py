@@ -12,7 +12,7 @@ import torch
 from fedrt.base.errors import InputError, LinkError, RunError
 from fedrt.base.references import spell
 from fedrt.results.folder import RunFolder
-from fedrt.results.observers import Callback, Observers, Progress
+from fedrt.results.observers import Callback, Discreet, Observer, Observers, Progress
 from fedrt.results.prometheus import Prometheus
 from fedrt.results.tensorboard import TensorBoard
 from fedrt.results.trace import Trace
@@ -57,16 +57,18 @@ def coordinate(job: Job, placement: Placement, assignment: Assignment, world: Wo
     with contextlib.ExitStack() as stack:
         stack.enter_context(_disk_errors(folder))
         stack.enter_context(repeatable(device, config.engine.threads or 1))
-        observers = Observers([] if config.quiet else [Progress(folder.path, config.rounds)])
+        shown: list[Observer] = [] if config.quiet else [Progress(folder.path, config.rounds)]
+        displays = Discreet(shown, job.public_test) if job.config.keeps_secret else Observers(shown)
+        observers = Observers([displays])
         for line in (*_introduce(job, placement), *job.notes):
             observers.note(line)
         if config.metrics.port is not None:
             exporter = Prometheus(config.metrics.host, config.metrics.port, config.rounds)
-            observers.members.append(stack.enter_context(contextlib.closing(exporter)))
+            shown.append(stack.enter_context(contextlib.closing(exporter)))
             observers.note(f"Metrics are at {exporter.url}")
         if config.metrics.tensorboard:
             board = TensorBoard(folder.path / "tensorboard")
-            observers.members.append(stack.enter_context(contextlib.closing(board)))
+            shown.append(stack.enter_context(contextlib.closing(board)))
         if assignment.on_round:
             observers.members.append(Callback(assignment.on_round))
         trace = Trace(folder.path / "trace.json") if config.profile else None

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedrt.base.errors import InputError, RunError
 from fedrt.base.streams import seeded, stream
+from fedrt.engine.effort import Effort
 from fedrt.engine.feed import Rows
 from fedrt.partitions import Split
 from fedrt.plugin.device import Device
@@ -27,7 +28,6 @@ from fedrt.runtime.pool import Pool
 from fedrt.runtime.store import Store
 from fedrt.runtime.visit import is_wrapped
 from fedrt.simulation.compression import Code
-from fedrt.simulation.privacy import DOWNLOAD, UPLOAD, Gaussian, unprotected
 
 T = TypeVar("T")
 UNLABELLED, POOLED = -1, -2
@@ -46,8 +46,6 @@ class Server(Federation):
         self.model, self.state = self.worker.site.initial.clone(), {}
         self.fleet = self.job.fleet
         self.clock = Clock(self.job, self.fleet) if self.fleet else None
-        privacy = self.config.privacy
-        self.privacy = privacy if isinstance(privacy, Gaussian) else None
         self.begin(0)
 
     def begin(self, round: int) -> None:
@@ -58,10 +56,16 @@ class Server(Federation):
         self._sampled: list[int] | None = None
         self._dispatched: Counter[int] = Counter()
         self._draws = 0
+        self.evaluation_visits: list[tuple[int, dict[str, Any]]] | None = None
+        """While this is a list, it gets each evaluated client with its report."""
+
+    @property
+    def now(self) -> float:
+        return self.clock.now if self.clock else 0.0
 
     @property
     def seconds(self) -> float:
-        return self.clock.now if self.clock else 0.0
+        return self.now
 
     def sample(self, count: int | None = None, busy: Collection[int] | None = None) -> list[int]:
         if self.ledger.evaluating or not self.round or (count is not None and busy is None):
@@ -69,14 +73,9 @@ class Server(Federation):
         if busy is not None:
             self._draws += 1
             return self._draw(self.cohort if count is None else count, busy, self._draws)
-        if self.privacy:
-            # A binomial number of uniform draws is Poisson sampling, which the accountant assumes.
-            count = self.random("cohort").binomial(self.population, self.cohort / self.population)
-        else:
-            factor = self.fleet.options.overselect if self.fleet else 1
-            count = math.ceil(round(self.cohort * factor, 6))
-        self._sampled = self._draw(count, (), 0)
-        if not (self._sampled or self.privacy):
+        factor = self.fleet.options.overselect if self.fleet else 1
+        self._sampled = self._draw(math.ceil(round(self.cohort * factor, 6)), (), 0)
+        if not self._sampled:
             raise NobodyContributed(f"No client is available in round {self.round}.")
         return list(self._sampled)
 
@@ -99,6 +98,11 @@ class Server(Federation):
         self._dispatched.update(pending["clients"])
         if self.clock:
             pending["due"] = self.clock.due(pending)
+        if not self.ledger.evaluating:
+            # The devices download now, even if the run ends before they answer.
+            for client, size in self._exchange([pending]).download_sizes().items():
+                self.activity.book(client, size)
+            pending["booked"] = True
         return pending
 
     def describe(self, name: str, clients: Iterable[int], download: dict[str, Any]) -> Pending:
@@ -107,7 +111,7 @@ class Server(Federation):
         return {
             "procedure": name,
             "round": self.round,
-            "sent": self.seconds,
+            "sent": self.now,
             "clients": ids,
             "repeats": {},
             "shared": {key: value for key, value in download.items() if key not in each},
@@ -142,8 +146,6 @@ class Server(Federation):
         evaluating = self.ledger.evaluating
         wrapped, code = is_wrapped(pending["round"], evaluating), self.config.compression
         fold, keep = new_fold(self.config, wrapped), None
-        if self.privacy and not evaluating:
-            self._require_protection(pending)
         if pending["clients"] == self._sampled and not evaluating:
             keep = self.cohort if self.fleet and self.fleet.options.overselect > 1 else None
             self._sampled = None
@@ -161,7 +163,9 @@ class Server(Federation):
                 if evaluating:
                     self.ledger.book("evaluation", outcome.report["size"])
                     scores[outcome.client] = outcome.report.get("scores", {})
-                elif not self.activity.commit(outcome):
+                    if self.evaluation_visits is not None:
+                        self.evaluation_visits.append((outcome.client, outcome.report))
+                elif not self.activity.commit(outcome, "booked" in pending):
                     continue
                 contributors.append(outcome.client)
                 values, marks = self.worker.unpack(outcome.upload), outcome.report.get("marks")
@@ -172,8 +176,6 @@ class Server(Federation):
                 for name in values.keys() - (marks or {}).keys():
                     individual.setdefault(name, {})[outcome.client] = values[name]
         values = fold.values()
-        if self.privacy and not evaluating:
-            values = self._release(self.privacy, pending["shared"][DOWNLOAD], values)
         values |= {name: dict(sorted(individual[name].items())) for name in sorted(individual)}
         return Reply(sorted(contributors), values, pending["round"]), scores
 
@@ -199,8 +201,6 @@ class Server(Federation):
 
     @property
     def pooled(self) -> Device:
-        if self.privacy:
-            raise unprotected("its server reads the clients' data")
         splits: list[Split] = ["train", "validation"]
         rows, everyone = self.job.partition.rows, self.everyone()
         return self._host(
@@ -215,7 +215,8 @@ class Server(Federation):
             if device.id == POOLED and not self.ledger.evaluating:
                 self.activity.steps += device.steps
                 self.activity.loss_sum += device.loss_sum
-            device.steps, device.loss_sum = 0, 0.0
+            self.ledger.count("server_flops", device.costs()["flops"])
+            device.steps, device.loss_sum, device.effort = 0, 0.0, Effort()
         return result
 
     def _name(self, procedure: Procedure) -> str:
@@ -240,25 +241,6 @@ class Server(Federation):
     def _seeded(self) -> Any:
         # The workers seed the global generators too, and one of them may share this process.
         return seeded(self.config.seed, self.round, "exchange")
-
-    def _require_protection(self, pending: Pending) -> None:
-        if pending["clients"] != self._sampled or self.activity.clients:
-            raise unprotected("it asks clients outside the round's one sample")
-        model = pending["shared"].get(DOWNLOAD)
-        if not isinstance(model, Weights):
-            raise unprotected("its clients do not all download one model")
-        if model.buffers.size:
-            raise InputError(
-                "privacy=gaussian cannot share a model's buffers: noise would make BatchNorm's "
-                "variances negative. Use GroupNorm, or algorithm=fedbn, which keeps them private."
-            )
-
-    def _release(self, privacy: Gaussian, model: Weights, sums: dict[str, Any]) -> dict[str, Any]:
-        """Even an empty cohort gives noise, or its emptiness would show."""
-        total = sums.get(UPLOAD) or model.zeros()
-        if total.layout is not model.layout:
-            raise unprotected("its update covers other layers than its download")
-        return {UPLOAD: privacy.release(total, self.cohort, self.random("privacy"))}
 
     def _host(self, id: int, rows: dict[Split, Rows]) -> Device:
         site, hidden = self.worker.site, id == UNLABELLED

@@ -8,6 +8,7 @@ from fedrt.plugin.messages import Upload
 from fedrt.runtime.assessment import assess, score
 from fedrt.runtime.device import SimulatedDevice, Site
 from fedrt.runtime.folding import Fold, split_marks
+from fedrt.runtime.outliers import largest_norm
 from fedrt.simulation.attacks import Faulty, LabelFlip
 from fedrt.simulation.compression import Code
 from fedrt.transport.packing import Packer, Packet
@@ -24,8 +25,8 @@ class Terms(NamedTuple):
     round: int
     repeat: int = 0
     """How often the client had been dispatched in that round before."""
-    budget: int | None = None
-    """The most steps that it may take."""
+    budget: float | None = None
+    """The most plain steps that it may take."""
 
 
 class Stored(NamedTuple):
@@ -73,9 +74,10 @@ class Visit:
             download = self.code.receive(download, self.site.layout, self.stored.copies)
         if procedure in (ASSESS, ASSESS_TUNED, EXPORT):
             newcomer = self.device.id >= self.site.job.members
-            model, self.report["scores"] = await assess(
+            model, report = await assess(
                 self.config, self.device, download, newcomer, untuned_too=procedure == ASSESS
             )
+            self.report |= report
             return {"model": model} if procedure == EXPORT else {}
         upload = await getattr(self.config.algorithm, procedure)(self.device, **download)
         if isinstance(upload, dict) and not all(isinstance(name, str) for name in upload):
@@ -92,11 +94,15 @@ class Visit:
         values, marks = split_marks(upload, self.device.size)
         if self.attack:
             values = self.attack.corrupt(values, stream(*self.device.key, "attack"))
+        if not self.evaluating:
+            self.report["norm"] = largest_norm(values)
         if self.code and self.code.direction != "down":
             values = self.code.upload(values, self.stored.residuals, stream(*self.device.key, "up"))
         sent, kept = Packer(values), None
-        self.report["size"] = sent.size
+        self.report |= {"size": sent.size} | self.device.costs()
         if not self.evaluating:
+            # A report may wait in the server's state, which must repeat bit for bit.
+            del self.report["seconds"]
             kept = self._keep()
             self.report["finite"] = sent.finite and (kept is None or kept.finite)
         if fold is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fedrt.base.reads import READS
 from fedrt.plugin.weights import Weights
 from fedrt.runtime.device import Site
 from fedrt.runtime.driver import Work, blame, drive
@@ -25,6 +26,7 @@ class Worker:
         self.unpack = self.site.unpack
         # A pooled exchange's shared download, and its sums so far.
         self._shared, self._sums = NO_STATE, Fold()
+        self._reads_told = 0
         release_memory()
 
     def handle(self, task: Message) -> Message:
@@ -34,6 +36,8 @@ class Worker:
         if self.engine.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         reply.body.update(started=started, seconds=time.perf_counter() - clock)
+        if len(READS) > self._reads_told:
+            reply.body["reads"], self._reads_told = READS[self._reads_told :], len(READS)
         return reply
 
     def frozen(self) -> list[torch.Tensor]:

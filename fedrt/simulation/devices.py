@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_serializer, model_validator
 
@@ -30,6 +30,8 @@ class Timed(Devices, Traits):
     """Sample this many times the cohort, and keep the first cohort to finish."""
     partial: bool = False
     """A device takes only as many steps as fit before the deadline."""
+    charge: Literal["passes", "steps"] = "passes"
+    """Whether `step_seconds` pays for one forward and backward pass, or for any rule's step."""
 
     @model_validator(mode="after")
     def _partial_needs_a_deadline(self) -> Self:
@@ -95,13 +97,12 @@ class Fleet:
         dropout = self.traits(client).dropout or 0
         return dropout > 0 and self._chance("dropout", client, *visit) < dropout
 
-    def budget(self, client: int, down: int, up: int) -> int | None:
-        """The steps that fit before the deadline, beside so many bytes."""
+    def budget(self, client: int, down: int, up: int) -> float | None:
+        """The plain steps that fit before the deadline, beside so many bytes."""
         traits = self.traits(client)
         if not traits.step_seconds:
             return None
-        spare = self.deadline - traits.seconds(down, 0, up)
-        return max(math.floor(spare / traits.step_seconds + 1e-9), 1)
+        return (self.deadline - traits.seconds(down, 0, up)) / traits.step_seconds
 
     def _chance(self, *key: int | str) -> float:
         return (derive(self.seed, "device", *key) >> 10) / 2**53

@@ -9,9 +9,9 @@ import logging
 from types import ModuleType
 from typing import Any, Self
 
-import numpy as np
 import torch
 from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor
 
 from fedrt.base.errors import InputError
 from fedrt.base.options import Part
@@ -34,19 +34,34 @@ class Gaussian(Privacy):
     noise_multiplier: float | None = Field(None, ge=0)
     """The noise's standard deviation on the sum, as a multiple of the clip."""
     epsilon: float | None = Field(None, ge=0.01, le=1000)
-    """Instead: the budget for all rounds, from which the noise multiplier follows."""
-    delta: float = Field(1e-5, gt=0, lt=1)
+    """The budget for all rounds. It sets the noise multiplier, unless that is given beside it."""
+    delta: float | None = Field(None, gt=0, lt=1)
+    """By default 1e-5, or a tenth of one over the population if that is less."""
+    seed: int | None = Field(None, ge=0, lt=2**63)
+    """Makes a repeatable simulation, whose noise anyone with the configuration can remove."""
 
     @model_validator(mode="after")
-    def _has_one_target(self) -> Self:
-        if (self.noise_multiplier is None) == (self.epsilon is None):
+    def _has_a_target(self) -> Self:
+        if self.noise_multiplier is None and self.epsilon is None:
             raise ValueError("set either privacy.noise_multiplier or privacy.epsilon")
         return self
 
-    def calibrated(self, rate: float, rounds: int) -> Self:
+    def settled(self, cohort: int, population: int, rounds: int) -> Self:
+        """With its delta and its noise, which must keep so many rounds within the budget."""
+        rate = cohort / population
+        own = self.model_copy(update={"delta": self.delta or min(1e-5, 0.1 / population)})
+        if own.noise_multiplier is None:
+            return own.model_copy(update={"noise_multiplier": own._calibrate(rate, rounds)})
+        spent = own.spent(rate, rounds)
+        if own.epsilon and spent > own.epsilon * (1 + 1e-9):
+            raise InputError(
+                f"With this noise, {rounds:,} rounds spend an epsilon of {spent:.4g}, which is "
+                f"past the budget privacy.epsilon={own.epsilon:g}. Raise that, or lower rounds."
+            )
+        return own
+
+    def _calibrate(self, rate: float, rounds: int) -> float:
         accounting = _accounting()
-        if self.epsilon is None:
-            return self
         try:
             found = accounting.calibrate_dp_mechanism(
                 accounting.rdp.RdpAccountant,
@@ -61,7 +76,7 @@ class Gaussian(Privacy):
                 f"No noise gives privacy.epsilon={self.epsilon} here. Choose another, or set "
                 "privacy.noise_multiplier."
             ) from error
-        return self.model_copy(update={"noise_multiplier": float(found), "epsilon": None})
+        return float(found)
 
     def spent(self, rate: float, rounds: int) -> float:
         """Epsilon after so many rounds, by Rényi accounting. It is infinite without noise."""
@@ -70,10 +85,12 @@ class Gaussian(Privacy):
         return float(accountant.get_epsilon(self.delta))
 
     def clipped(self, update: Weights) -> Weights:
-        return update * (self.clip / update.norm().clamp(min=self.clip))
+        # In float32, a norm of millions of values comes out too small.
+        norm: Tensor = torch.linalg.vector_norm(update.flat, dtype=torch.float64)
+        return update * (self.clip / norm.clamp(min=self.clip))
 
-    def release(self, total: Weights, cohort: int, random: np.random.Generator) -> Weights:
-        noise = torch.from_numpy(random.standard_normal(total.size)).to(total.flat)
+    def release(self, total: Weights, cohort: int, normal: Tensor) -> Weights:
+        noise = normal.to(total.flat)
         return total.like((total.flat + noise * (self.noise_multiplier or 0) * self.clip) / cohort)
 
 
@@ -84,7 +101,8 @@ def unprotected(reason: str) -> InputError:
     return InputError(
         f"privacy=gaussian cannot protect this run, because {reason}. It covers methods that ask "
         f"`fed.sample()` once a round, with the download `{DOWNLOAD}`, for the one upload "
-        f"`{UPLOAD}`: the Mean of that model's change. Choose such a method, or privacy=none."
+        f"`{UPLOAD}`: the Mean of that model's change. Their server half sees nothing else. "
+        "Choose such a method, or privacy=none."
     )
 
 

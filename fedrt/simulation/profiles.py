@@ -19,7 +19,7 @@ class Traits(Options):
     """What is left open costs nothing: no time, no failures."""
 
     step_seconds: float | None = Field(None, ge=0)
-    """The time of one local step."""
+    """The time of a plain local step: one forward and one backward pass."""
     down_mbit_per_s: float | None = Field(None, gt=0)
     """The rate of downloads, in millions of bits a second."""
     up_mbit_per_s: float | None = Field(None, gt=0)
@@ -31,7 +31,7 @@ class Traits(Options):
     dropout: float | None = Field(None, ge=0, le=1)
     """The chance that a device takes its download and never answers."""
 
-    def seconds(self, down: int, steps: int, up: int) -> float:
+    def seconds(self, down: int, steps: float, up: int) -> float:
         """From the server's dispatch to the arrival of the upload, for so many bytes and steps."""
         links = (down, self.down_mbit_per_s), (up, self.up_mbit_per_s)
         moving = sum(size * 8 / (rate * 1e6) for size, rate in links if rate)

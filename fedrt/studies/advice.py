@@ -4,17 +4,18 @@ import math
 import shlex
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
 from fedrt.base.errors import InputError
+from fedrt.base.toml import Layer
 from fedrt.data.catalog import SETS
-from fedrt.launcher.settings import Layer, read_source
-from fedrt.studies.comparison import Row
+from fedrt.launcher.settings import read_source
 from fedrt.studies.figures import MEASURES, VALIDATION
 from fedrt.studies.grid import Axes
 from fedrt.studies.recipe import Advice, Approach, Situation, level_of, look_up
+from fedrt.studies.rows import Row
 from fedrt.studies.tables import number
 
 SEEDS = 3
@@ -37,6 +38,9 @@ class _Plain(BaseModel, extra="forbid", allow_inf_nan=False):
     partition: str = "iid"
     alpha: float = Field(0.5, alias="partition.alpha", gt=0)
     held: int = Field(2, alias="partition.classes", ge=1)
+    local_test: Literal["matched", "by_class", "whole"] = Field(
+        "matched", alias="partition.local_test"
+    )
     epochs: int = Field(2, alias="local.epochs", ge=0)
     clients: int = Field(10, ge=1)
     cohort: int | None = Field(None, ge=1)
@@ -67,7 +71,8 @@ def plain_situation(source: str | Path | None, preset: Layer, layer: Layer) -> S
         and len(rivals) < 2
         and plain.partition in options
         and ("partition" in settings | layer or plain.data == "digits")
-        and {key for key in layer if key.startswith("partition.")} <= {options[plain.partition]}
+        and {key for key in layer if key.startswith("partition.")}
+        <= {options[plain.partition], "partition.local_test"}
         and plain.held < classes
         and (plain.cohort or 0) <= plain.clients
     ):
@@ -75,7 +80,9 @@ def plain_situation(source: str | Path | None, preset: Layer, layer: Layer) -> S
     level = level_of(plain.partition, plain.alpha, plain.held, classes)
     cohort = plain.cohort or max(math.floor(plain.sample_rate * plain.clients + 1e-9), 1)
     rate = cohort / plain.clients
-    return Situation(plain.data, plain.partition, level, plain.epochs, plain.clients, rate)
+    chosen = plain.partition != "iid" or "local_test" in plain.model_fields_set
+    rule = plain.local_test if chosen else "whole"
+    return Situation(plain.data, plain.partition, level, plain.epochs, plain.clients, rate, rule)
 
 
 def full_situation(layers: list[Layer]) -> Situation:
@@ -101,30 +108,33 @@ def full_situation(layers: list[Layer]) -> Situation:
     level = level_of(options["name"], options.get("alpha"), options.get("classes"), classes or 0)
     cohort = config.cohort or max(math.floor((config.sample_rate or 1) * clients + 1e-9), 1)
     data = "your own data" if name not in SETS else name
-    return Situation(data, options["name"], level, config.local.epochs, clients, cohort / clients)
+    epochs, rate = config.local.epochs, cohort / clients
+    return Situation(data, options["name"], level, epochs, clients, rate, options["local_test"])
 
 
 def from_runs(source: str | Path | None, layer: Layer) -> Advice:
-    from fedrt.launcher.configure import configure
+    from fedrt.launcher.prepare import load_job
     from fedrt.studies.running import Sweep
 
     layer = dict(layer)
     out, quiet = layer.pop("out", Path("runs", "advise")), layer.get("quiet", False)
     if any(key.lower().startswith("algorithm") for key in layer):
         raise InputError("advise runs FedAvg, FedAvg+FT and Local. Leave out algorithm.")
-    config = configure([read_source(source) if source else {}, layer])
+    config = load_job([read_source(source) if source else {}, layer]).config
     axes: Axes = {key: [value] for key, value in layer.items() if key != "quiet"}
     axes |= {
         "algorithm": ["fedavg+ft", "local"],
         "seed": list(range(config.seed, config.seed + SEEDS)),
         "partition.validation": [config.partition.validation or VALIDATION_SHARE],
     }
+    if config.partition.local_test in ("by_class", "whole") and config.partition.name != "iid":
+        axes["eval.validation"] = ["as_test"]
     sweep = Sweep.of(None, ({"preset": [str(source)]} if source else {}) | axes, out)
     failures = sweep.run(quiet=bool(quiet) and config.quiet)
     if failures:
         raise InputError(f"There is no answer, since a run failed: {next(iter(failures.values()))}")
     (setting,) = sweep.report().comparison.settings
-    return verdict({row.label: row for row in setting.rows}, sweep.out)
+    return verdict({row.label: Row(row.label, row.attempts) for row in setting.rows}, sweep.out)
 
 
 def verdict(rows: dict[str, Row], folder: Path) -> Advice:
@@ -134,7 +144,7 @@ def verdict(rows: dict[str, Row], folder: Path) -> Advice:
         raise InputError("The clients have no validation data. Raise partition.validation.")
     measure, scores, lines = MEASURES[figure], {}, []
     for label in ("FedAvg", "FedAvg+FT", "Local"):
-        scores[label] = [measure.better * (own[figure] or 0) for own in rows[label].figures]
+        scores[label] = [measure.better * own for own in rows[label].by_seed(figure).values()]
         spread = rows[label].spread(figure)
         assert spread
         lines.append(f"  {label:<10} {' ± '.join(number(measure, *spread[:2]))}")

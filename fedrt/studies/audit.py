@@ -7,10 +7,12 @@ from pathlib import Path
 from fedrt.launcher.settings import under
 from fedrt.results import metrics
 from fedrt.results.identity import CODE
-from fedrt.studies.comparison import Comparison, Setting
+from fedrt.studies.comparison import VERSION, Comparison
 from fedrt.studies.figures import MEASURES, Entry
-from fedrt.studies.keys import INCIDENTAL, METHODS_OWN, assignment, counted, show
+from fedrt.studies.keys import INCIDENTAL, METHODS_OWN, assignment, counted, shapes_experiment, show
 from fedrt.studies.recipe import THRESHOLDS, Situation, level_of, look_up
+from fedrt.studies.rows import Search, Setting
+from fedrt.studies.runs import keeps_secret
 from fedrt.studies.tables import Cell, Table
 
 ENOUGH_SEEDS = 3
@@ -27,9 +29,11 @@ def warnings(comparison: Comparison) -> list[str]:
         text if len(labels) == len(comparison.settings) else f"{text} (In {some(labels, '; ')}.)"
         for text, labels in places.items()
     ]
+    if any(VERSION in setting.label for setting in comparison.settings):
+        texts.append("Runs with equal settings met other data, splits or models, so stand apart.")
     if repeats := [str(run.folder) for run in comparison.repeats]:
         texts.append(f"Left out as repeats of another run's settings and seed: {some(repeats)}.")
-    keys = {key for own in comparison.settings for entry in own.entries for key in entry.config}
+    keys = {key for own in comparison.settings for row in own.rows for key in row.config}
     return texts + [
         f"select={key} names no setting of these runs, so nothing was chosen by it."
         for key in comparison.selected
@@ -44,56 +48,71 @@ def some(names: Iterable[str], separator: str = ", ") -> str:
 
 
 def _warnings(setting: Setting, comparison: Comparison) -> Iterator[str]:
+    for row in setting.rows:
+        if failed := [f"seed {entry.seed} {cause}" for entry, cause in row.failures.items()]:
+            count = f"{len(failed)} of {counted(len(row.attempts), 'seed')}"
+            yield f"{row.label} failed under {count}: {some(failed, '; ').rstrip('.')}."
+    if any(keeps_secret(row.config) for row in setting.rows):
+        yield (
+            "A private run shows only its global model's scores on a public test set. For all "
+            "figures, simulate it with privacy.seed."
+        )
     if few := sorted(row.label for row in setting.rows if len(row.entries) < ENOUGH_SEEDS):
         yield f"Under three seeds, so a difference may be chance: {some(few)}."
     if len({tuple(row.seeds) for row in setting.rows}) > 1:
         yield "The methods ran under different seeds, and so on different partitions and cohorts."
     studied = (key.removesuffix(".name") for key in (*comparison.selected, *comparison.varied))
     free = (*INCIDENTAL, *METHODS_OWN, *studied, "seed")
-    for key in dict.fromkeys(key for entry in setting.entries for key in entry.config):
+    for key in dict.fromkeys(key for row in setting.rows for key in row.config):
         usual = setting.usual(key)
-        values = sorted((row.label, show(row.entries[0].config.get(key))) for row in setting.rows)
+        values = sorted((row.label, show(row.config.get(key))) for row in setting.rows)
         odd = [f"{value} for {label}" for label, value in values if value != show(usual)]
-        if odd and not under(key, free):
+        if odd and not (under(key, free) or shapes_experiment(key)):
             yield f"Not comparable in {key}: it is {show(usual)}, but {some(odd)}."
 
-    def differ(trait: Callable[[Entry], object], entries: Iterable[Entry] = ()) -> bool:
-        return len({str(trait(entry)) for entry in entries or setting.entries}) > 1
+    def differ(trait: Callable[[Entry], object]) -> bool:
+        return len({str(trait(entry)) for entry in setting.entries}) > 1
 
-    def data(entry: Entry) -> object:
-        return entry.summary.identity.get("data")
-
-    def code(entry: Entry) -> object:
-        return [mark for part, mark in entry.summary.identity.items() if part.startswith(CODE)]
-
-    # Data that code makes may depend on the seed.
-    seeds = {entry.seed for entry in setting.entries}
-    if any(differ(data, [e for e in setting.entries if e.seed == seed]) for seed in seeds):
-        yield "Not comparable: the runs read different data."
     if differ(lambda entry: entry.summary.versions):
         yield "The runs used different versions of fedrt, PyTorch, NumPy or Python."
     if differ(lambda e: (e.summary.hardware, e.config.get("workers"), e.config.get("device"))):
         yield "Seconds are not comparable: the runs had different hardware or numbers of workers."
-    if edited := sorted(row.label for row in setting.rows if differ(code, row.entries)):
+    if edited := sorted(row.label for row in setting.rows if _is_edited(row.entries)):
         yield f"The code changed between the seeds of {some(edited)}."
     if "local.lr" in comparison.varied:
         yield "Do not pick a learning rate by these test scores. Add select=local.lr."
     for search in setting.searches:
-        first, last = search.candidates[0], search.candidates[-1]
-        if len(search.candidates) > 2 and (search.chosen is first or search.chosen is last):
-            yield f"{search.method} chose {search.chosen.label}, at an end of the finished values."
+        for key in comparison.selected:
+            if _at_an_end(search, key):
+                chosen = assignment(key, search.chosen.config[key])
+                yield f"{search.method} chose {chosen}, at an end of the values that were tried."
+
+
+def _is_edited(entries: list[Entry]) -> bool:
+    """A file of which an older run has no digest is unknown, not changed."""
+    marks = {own for e in entries for own in e.summary.identity.items() if own[0].startswith(CODE)}
+    return len(marks) > len(dict(marks))
+
+
+def _at_an_end(search: Search, key: str) -> bool:
+    tried = (row.config.get(key) for row in search.candidates)
+    numbers = sorted({own for own in tried if isinstance(own, int | float)})
+    # Nothing lies below a momentum or a weight decay of 0.
+    ends = {numbers[0], numbers[-1]} - {0} if len(numbers) > 2 else ()
+    return any(search.chosen.config.get(key) == end for end in ends)
 
 
 def checklist(setting: Setting, comparison: Comparison) -> Table:
     """FedZoo-Bench's, filled in. Where methods differ, it states what most have."""
-    usual, entries = setting.usual, setting.entries
+    usual, entries = setting.usual, setting.entries or setting.rows[0].attempts
     clients, cohort, partition = usual("clients"), usual("cohort"), str(usual("partition.name"))
     transform = next((entry.run.transform for entry in entries if entry.run.transform), {})
     counts = next((c.class_counts for c in entries[0].run.clients if c.class_counts), [])
     classes = len(counts) or len(transform.get("classes") or ())
     level = level_of(partition, usual("partition.alpha"), usual("partition.classes"), classes)
     rate, epochs = cohort / max(clients, 1), usual("local.epochs")
-    advice = look_up(Situation(str(usual("data.name")), partition, level, epochs, clients, rate))
+    data, rule = str(usual("data.name")), str(usual("partition.local_test"))
+    advice = look_up(Situation(data, partition, level, epochs, clients, rate, rule))
     tested = comparison.metric.partition("_")[0]
     fit = "unknown" if advice.approach is None else "yes" if advice.approach == tested else "no"
     fit = "likely" if fit == "yes" and advice.outside else fit
@@ -152,7 +171,7 @@ def hyperparameters(setting: Setting) -> Table:
         hidden = (*INCIDENTAL, "seed", "algorithm.name", "data.path")
         return [assignment(*item) for item in entry.config.items() if not under(item[0], hidden)]
 
-    own = {row.label: words(row.entries[0]) for row in setting.rows}
+    own = {row.label: words(row.attempts[0]) for row in setting.rows}
     shared = [word for word in next(iter(own.values())) if all(word in w for w in own.values())]
     lines = {"All": shared} | {k: [w for w in v if w not in shared] for k, v in own.items()}
     rows = [[Cell(label), Cell(", ".join(line))] for label, line in lines.items() if line]
@@ -160,7 +179,7 @@ def hyperparameters(setting: Setting) -> Table:
 
 
 def _partition(setting: Setting) -> str:
-    keys = dict.fromkeys(k for e in setting.entries for k in e.config if k.startswith("partition."))
+    keys = dict.fromkeys(k for r in setting.rows for k in r.config if k.startswith("partition."))
     values = {key.partition(".")[2]: setting.usual(key) for key in keys}
     name = show(values.pop("name", None))
     return ", ".join([name, *(assignment(k, v) for k, v in values.items() if v is not None)])

@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 from fedrt.base.errors import InputError, RunError, unknown
-from fedrt.launcher.settings import Layer, parse_words
+from fedrt.base.toml import Layer
+from fedrt.launcher.settings import parse_words
 from fedrt.studies.grid import descriptions, split_values
 from fedrt.studies.keys import counted, printable
 
-REPORT_KEYS = ("out", "format", "metric", "target", "select")
+REPORT_KEYS = ("out", "format", "metric", "target", "select", "baseline")
 
 
 def sweep_command(words: list[str]) -> None:
@@ -54,9 +55,8 @@ def report_command(words: list[str]) -> None:
     for out in outs:
         destinations(out)
     target = _percent(layer["target"]) if "target" in layer else None
-    made = report(
-        *folders, metric=layer.get("metric"), target=target, select=_listed(layer, "select")
-    )
+    metric, baseline, select = layer.get("metric"), layer.get("baseline"), _listed(layer, "select")
+    made = report(*folders, metric=metric, target=target, select=select, baseline=baseline)
     if format == "terminal":
         made.show()
     else:

@@ -3,83 +3,31 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.launcher.settings import under
-from fedrt.studies.figures import MEASURES, VALIDATION, Entry, Figures
-from fedrt.studies.keys import BASELINES, CONDITIONS, INCIDENTAL, assignment, show
-from fedrt.studies.runs import Run
+from fedrt.studies.figures import VALIDATION, Entry
+from fedrt.studies.keys import (
+    CONDITIONS,
+    INCIDENTAL,
+    assignment,
+    method_title,
+    shapes_experiment,
+    show,
+)
+from fedrt.studies.rows import Row, Search, Setting
+from fedrt.studies.runs import Run, keeps_secret
 
 K = TypeVar("K", bound=Hashable)
 
 METRICS = ("global", "personalized")
 # Without a target of the user's, it is this share of the best final accuracy.
 TARGET_SHARE = 0.9
-
-
-class Spread(NamedTuple):
-    mean: float
-    std: float
-    """The population's, as in FedZoo-Bench."""
-    seeds: int
-
-
-@dataclass
-class Row:
-    label: str
-    entries: list[Entry]
-    """One a seed."""
-    figures: list[Figures] = field(default_factory=list)
-    rank: int | None = None
-
-    def __post_init__(self) -> None:
-        self.figures = [dict(entry.figures) for entry in self.entries]
-
-    @property
-    def baseline(self) -> bool:
-        return self.entries[0].config["algorithm.name"] in BASELINES
-
-    @property
-    def seeds(self) -> list[int]:
-        return [entry.seed for entry in self.entries]
-
-    def spread(self, figure: str) -> Spread | None:
-        """Only where every seed has the figure, since a mean of the lucky ones would mislead."""
-        values = [value for own in self.figures if (value := own.get(figure)) is not None]
-        if len(values) < len(self.entries):
-            return None
-        return Spread(statistics.fmean(values), statistics.pstdev(values), len(values))
-
-
-@dataclass(frozen=True)
-class Search:
-    """The values that were tried for one row, each as a row of its own."""
-
-    method: str
-    figure: str
-    candidates: list[Row]
-    chosen: Row
-
-
-@dataclass
-class Setting:
-    label: str
-    rows: list[Row]
-    searches: list[Search]
-    curve: str = "accuracy"
-    target: float | None = None
-
-    @property
-    def entries(self) -> list[Entry]:
-        return [entry for row in self.rows for entry in row.entries]
-
-    def usual(self, key: str) -> Any:
-        """The value that most rows have."""
-        values = [row.entries[0].config.get(key) for row in self.rows]
-        return max(values, key=values.count)
+VERSION = "data, split or model"
 
 
 @dataclass(frozen=True)
@@ -94,15 +42,26 @@ class Comparison:
     """Runs that are left out, because another has the same configuration and seed."""
 
     @property
-    def average_ranks(self) -> dict[str, float]:
-        ranks = [{row.label: row.rank for row in own.rows if row.rank} for own in self.settings]
-        return average_ranks([own for own in ranks if own])
+    def protocols(self) -> list[list[Setting]]:
+        """Tests by class and tests on a client's own mix can disagree, so nothing joins them."""
+        kinds = ([own for own in self.settings if own.by_class == kind] for kind in (False, True))
+        return [settings for settings in kinds if settings]
+
+
+def average_ranks_in(settings: Sequence[Setting]) -> dict[str, float]:
+    ranks = [{row.label: row.rank for row in own.rows if row.rank} for own in settings]
+    return average_ranks([own for own in ranks if own])
 
 
 def compare(
-    runs: Sequence[Run], select: Sequence[str], metric: str | None, target: float | None
+    entries: list[Entry],
+    apart: Mapping[Path, Sequence[str]],
+    select: Sequence[str],
+    metric: str | None,
+    target: float | None,
+    baseline: str | None,
 ) -> Comparison:
-    entries = [entry for run in runs for entry in Entry.all_of(run)]
+    """`apart` has, for each sweep's folder, the keys in which its methods are meant to differ."""
     _unify_paths(entries)
     keys = list(dict.fromkeys(key for entry in entries for key in entry.config))
     chosen = [f"{key}.name" if f"{key}.name" in keys else key for key in select]
@@ -124,8 +83,13 @@ def compare(
         variants[method] = variant + _telling(own, incidental, twins)
 
     figure, settings, repeats = _metric(entries, metric), [], []
-    for members in _sorted_groups(entries, conditions):
-        setting = Setting(_label(members[0], conditions), [], [])
+    experiments = [
+        experiment
+        for members in _sorted_groups(entries, conditions)
+        for experiment in _experiments(members, conditions, chosen, apart)
+    ]
+    for name, members in experiments:
+        setting = Setting(name, [], [])
         for method, own in _group(members, lambda entry: entry.method).items():
             for group in _sorted_groups(own, variants[method]):
                 # A wrapper that is off goes without saying.
@@ -140,17 +104,16 @@ def compare(
                 if len(candidates) > 1:
                     setting.searches.append(_search(label, candidates))
                     candidates = [setting.searches[-1].chosen]
-                setting.rows.append(Row(label, candidates[0].entries))
-        _rank(setting, figure)
+                setting.rows.append(Row(label, candidates[0].attempts, figure))
+        setting.rank(figure, method_title(baseline or "fedavg"))
+        _mark(setting, [key for key in keys if shapes_experiment(key)])
         _aim(setting, figure, target)
         settings.append(setting)
+    if baseline and not any(setting.reference for setting in settings):
+        labels = {row.label.lower() for setting in settings for row in setting.rows}
+        raise unknown("baseline", baseline, labels)
     varied = list(dict.fromkeys(key for own in variants.values() for key in own))
     return Comparison(settings, figure, chosen, varied, list(dict.fromkeys(repeats)))
-
-
-def ranks(scores: Mapping[str, float]) -> dict[str, int]:
-    """FedBench's rule: the highest is first, and ties all take the best rank (1, 1, 3)."""
-    return {name: 1 + sum(other > own for other in scores.values()) for name, own in scores.items()}
 
 
 def average_ranks(columns: Sequence[Mapping[str, int]]) -> dict[str, float]:
@@ -162,20 +125,48 @@ def average_ranks(columns: Sequence[Mapping[str, int]]) -> dict[str, float]:
     }
 
 
-def _rank(setting: Setting, figure: str) -> None:
-    measure = MEASURES[figure]
-    # Accuracies that print the same are tied.
-    digits = 2 if measure.unit == "percent" else 12
-    scores = {
-        row.label: measure.better * round(spread.mean, digits)
-        for row in setting.rows
-        if (spread := row.spread(figure))
-    }
-    federated = {row.label for row in setting.rows if not row.baseline}
-    places = ranks({label: score for label, score in scores.items() if label in federated})
-    for row in setting.rows:
-        row.rank = places.get(row.label)
-    setting.rows.sort(key=lambda row: (row.baseline, -scores.get(row.label, -math.inf), row.label))
+def _experiments(
+    entries: list[Entry], stated: list[str], chosen: list[str], apart: Mapping[Path, Sequence[str]]
+) -> Iterator[tuple[str, list[Entry]]]:
+    """Parts what differs in its model or split without being meant to, and names each part."""
+    folders = {entry.run.folder.parent for entry in entries}
+
+    def meant(key: str) -> bool:
+        spared = (tuple(k.removesuffix(".name") for k in apart.get(own, ())) for own in folders)
+        return key != "partition.local_test" and (
+            key in chosen or all(under(key, s) for s in spared)
+        )
+
+    keys = list(dict.fromkeys(k for entry in entries for k in entry.config if shapes_experiment(k)))
+    telling = _telling(entries, [key for key in keys if not meant(key)], lambda _: None)
+    for members in _sorted_groups(entries, telling):
+        label = _label(members[0], [*stated, *telling])
+        kinds = _by_digests(members, _values([*filter(meant, keys), "seed"]))
+        for number, kind in enumerate(kinds, 1):
+            version = f"{VERSION} {number}" if len(kinds) > 1 else ""
+            yield ", ".join(filter(None, [label, version])), kind
+
+
+def _by_digests(entries: list[Entry], twins: Callable[[Entry], Any]) -> list[list[Entry]]:
+    """Equal settings may still have met other data or code. What a run lacks fits anything."""
+    kinds: list[tuple[dict[Any, Any], list[Entry]]] = []
+    for entry in sorted(entries, key=lambda entry: entry.method):
+        own = entry.summary
+        digests = enumerate((own.identity.get("data"), own.split_sha256, own.model_code))
+        marks = {(twins(entry), place): mark for place, mark in digests if mark}
+        fits = (kind for kind in kinds if all(kind[0].get(k, v) == v for k, v in marks.items()))
+        if not (kind := next(fits, None)):
+            kinds.append(kind := ({}, []))
+        kind[0].update(marks)
+        kind[1].append(entry)
+    return [members for _, members in kinds]
+
+
+def _mark(setting: Setting, keys: list[str]) -> None:
+    for key, usual in zip(keys, map(setting.usual, keys), strict=True):
+        for row in setting.rows:
+            if row.config.get(key) != usual:
+                row.departures.append(assignment(key, row.config.get(key)))
 
 
 def _aim(setting: Setting, figure: str, target: float | None) -> None:
@@ -185,20 +176,21 @@ def _aim(setting: Setting, figure: str, target: float | None) -> None:
         ends = [
             statistics.fmean(curve[max(curve)] for curve in curves)
             for row in setting.rows
-            if all(curves := [entry.curve(kind) for entry in row.entries])
+            if (curves := [entry.curve(kind) for entry in row.entries]) and all(curves)
         ]
         if ends:
             setting.curve = kind
             setting.target = math.floor(TARGET_SHARE * max(ends)) if target is None else target
             break
     for row in setting.rows:
-        for entry, figures in zip(row.entries, row.figures, strict=True):
+        for entry, figures in row.figures.items():
             figures |= entry.to_target(setting.curve, setting.target)
 
 
 def _search(method: str, candidates: list[Row]) -> Search:
     """A value that failed under some seed is not chosen."""
-    most = max(len(row.entries) for row in candidates)
+    if not (most := max(len(row.entries) for row in candidates)):
+        return Search(method, next(iter(VALIDATION)), candidates, candidates[0])
     for figure, measure in VALIDATION.items():
         scored = [
             (measure.better * spread.mean, row)
@@ -225,6 +217,8 @@ def _metric(entries: list[Entry], asked: str | None) -> str:
     for figure in (f"{kind}_{unit}" for unit in ("accuracy", "loss") for kind in kinds):
         if any(entry.figures[figure] is not None for entry in entries):
             return figure
+    if all(entry.stopped or keeps_secret(entry.config) for entry in entries):
+        return f"{kinds[0]}_accuracy"
     raise InputError(f"No run has a {' or '.join(kinds)} score. Check that they have test data.")
 
 
@@ -239,9 +233,9 @@ def _unify_paths(entries: list[Entry]) -> None:
 def _one_a_seed(entries: list[Entry]) -> tuple[list[Entry], list[Run]]:
     kept, repeats = [], []
     for _, twins in sorted(_group(entries, lambda entry: entry.seed).items()):
-        first, *others = sorted(twins, key=lambda entry: entry.borrowed)
+        first, *others = sorted(twins, key=lambda entry: (bool(entry.stopped), entry.borrowed))
         kept.append(first)
-        repeats += [entry.run for entry in others if not entry.borrowed]
+        repeats += [entry.run for entry in others if not (entry.borrowed or entry.stopped)]
     return kept, repeats
 
 

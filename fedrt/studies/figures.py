@@ -1,15 +1,16 @@
 """The figures of one run. None is a best over rounds."""
 
 import itertools
-import statistics
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, cast
 
-from fedrt.launcher.settings import Layer
+from fedrt.base.toml import Layer
+from fedrt.results import metrics
 from fedrt.studies.keys import method_title
-from fedrt.studies.runs import Client, Run, Summary
+from fedrt.studies.runs import Client, Run, Summary, keeps_secret
 
 Figures = dict[str, float | None]
 
@@ -17,7 +18,7 @@ Figures = dict[str, float | None]
 @dataclass(frozen=True)
 class Measure:
     title: str
-    unit: Literal["percent", "bytes", "number"]
+    unit: Literal["percent", "bytes", "flops", "number"]
     better: Literal[-1, 0, 1]
 
 
@@ -31,17 +32,21 @@ QUALITY = {
     "personalized_loss": Measure("Personalized loss", "number", -1),
     "epsilon": Measure("Privacy epsilon", "number", 0),
 }
+# Seconds measure an engine's path as much as a method, so no method wins by them.
 COST = {
+    "client_flops": Measure("Client arithmetic", "flops", -1),
     "bytes": Measure("Traffic", "bytes", -1),
     "bytes_per_client_round": Measure("Per client and round", "bytes", -1),
-    "seconds": Measure("Seconds", "number", -1),
-    "seconds_per_round": Measure("Seconds a round", "number", -1),
+    "server_flops": Measure("Server arithmetic", "flops", 0),
+    "seconds": Measure("Seconds", "number", 0),
+    "seconds_per_round": Measure("Seconds a round", "number", 0),
     "simulated_seconds": Measure("Simulated seconds", "number", -1),
 }
 # What a curve is drawn against, and what reaching the target costs.
 CLOCKS = {
     "rounds": Measure("Rounds", "number", -1),
     "bytes": COST["bytes"],
+    "client_flops": COST["client_flops"],
     "seconds": COST["seconds"],
     "simulated_seconds": COST["simulated_seconds"],
 }
@@ -50,7 +55,9 @@ VALIDATION = {
     "validation_accuracy": Measure("Validation accuracy", "percent", 1),
     "validation_loss": Measure("Validation loss", "number", -1),
 }
-MEASURES = QUALITY | COST | TO_TARGET | VALIDATION
+COUNTS = {"clients_without_test": Measure("Clients without test rows", "number", 0)}
+MEASURES = QUALITY | COST | TO_TARGET | VALIDATION | COUNTS
+SCORES = ("accuracy", "loss", "validation_accuracy", "validation_loss")
 CURVES = {
     "accuracy": "Global accuracy",
     "personalized_accuracy": "Personalized accuracy",
@@ -61,20 +68,23 @@ CURVES = {
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """A finished run, before or after its fine-tuning."""
+    """A run, before or after its fine-tuning."""
 
     run: Run
     summary: Summary
     config: Layer
     tuned: bool
+    stopped: str | None = None
+    """Why the run has no results, if it has none."""
 
     @staticmethod
-    def all_of(run: Run) -> list["Entry"]:
-        if run.summary is None:
-            return []
+    def all_of(run: Run, stopped: str | None = None) -> list["Entry"]:
+        summary = run.summary or Summary(
+            rounds=0, global_accuracy=None, personalized_accuracy=None, personalizes=False
+        )
         plain = {key: value for key, value in run.config.items() if not key.startswith("finetune.")}
-        base = Entry(run, run.summary, plain, False)
-        tuned = Entry(run, run.summary, dict(run.config), True)
+        base = Entry(run, summary, plain, False, stopped)
+        tuned = Entry(run, summary, dict(run.config), True, stopped)
         return [base, tuned] if run.config.get("finetune.epochs") else [base]
 
     @property
@@ -103,14 +113,45 @@ class Entry:
     @cached_property
     def clocks(self) -> dict[str, list[float]]:
         """What had been spent by the end of each round, with what was spent before the first."""
-        rounds, setup = self.run.rounds, self.summary.setup
-        clocks: dict[str, list[float]] = {
-            "rounds": [own.round for own in rounds],
-            "bytes": _running(own.payload for own in (setup, *rounds))[1:],
-            "seconds": _running(own.training_seconds for own in (setup, *rounds))[1:],
+        rounds, steps = self.run.rounds, (self.summary.setup, *self.run.rounds)
+        spent: dict[str, list[float | None]] = {"rounds": [own.round for own in rounds]}
+        if not keeps_secret(self.config):
+            spent |= {
+                "bytes": _running(own.payload for own in steps),
+                "client_flops": _running(own.client_flops for own in steps),
+                "server_flops": _running(own.server_flops for own in steps),
+                "seconds": _running(own.training_seconds for own in steps),
+                "simulated_seconds": [own.simulated_seconds for own in rounds],
+            }
+        return {
+            clock: cast(list[float], values)
+            for clock, values in spent.items()
+            if values and None not in values
         }
-        simulated = [own.simulated_seconds for own in rounds if own.simulated_seconds is not None]
-        return clocks | ({"simulated_seconds": simulated} if len(simulated) == len(rounds) else {})
+
+    @cached_property
+    def closing(self) -> Figures:
+        """What the clients' own models cost on top of the rounds."""
+        summary = self.summary
+        if self.tuned and not summary.finetuning:
+            return dict.fromkeys(("bytes", "client_flops", "seconds", "simulated_seconds"))
+        parts = [own for own in (summary.personalization, self.tuned and summary.finetuning) if own]
+        # Where only some clients were evaluated, they stand for all.
+        members = self.config["clients"] * (1 - self.config.get("eval.newcomers", 0))
+        scale = max(math.floor(members + 1e-9) / (self.config.get("eval.clients") or math.inf), 1)
+        return {
+            "bytes": scale * sum(own.payload for own in parts),
+            "client_flops": scale * sum(own.client_flops for own in parts),
+            "seconds": scale * sum(own.seconds for own in parts),
+            "simulated_seconds": sum(own.simulated_seconds or 0 for own in parts),
+        }
+
+    def spent(self, clock: str, index: int, personal: bool) -> float | None:
+        """For the global model after a round, or for the clients' own."""
+        if clock not in self.clocks:
+            return None
+        closing = self.closing.get(clock, 0) if personal else 0
+        return None if closing is None else self.clocks[clock][index] + closing
 
     def curve(self, name: str) -> dict[int, float]:
         """By the round's index. Only personal models are tested after fine-tuning, if at all."""
@@ -121,43 +162,38 @@ class Entry:
 
     @cached_property
     def figures(self) -> Figures:
-        summary, rounds, accuracies = self.summary, self.run.rounds, sorted(self.scores("accuracy"))
-        visits = sum(own.cohort for own in rounds)
-        totals = {clock: values[-1] for clock, values in self.clocks.items() if values}
+        summary, rounds = self.summary, self.run.rounds
+        members = [client for client in self.run.clients if not client.newcomer]
+        own = metrics.personalized([{s: self.score(c, s) for s in SCORES} for c in members])
+        visits = sum(record.cohort or 0 for record in rounds)
         return {
             "global_accuracy": None if self.tuned else summary.global_accuracy,
-            "personalized_accuracy": mean(accuracies),
-            "fairness_std": statistics.pstdev(accuracies) if accuracies else None,
-            "worst_tenth": mean(accuracies[: max(len(accuracies) // 10, 1)]),
+            "personalized_accuracy": own["personalized_accuracy"],
+            "fairness_std": own["fairness_std"],
+            "worst_tenth": own["fairness"] and own["fairness"]["worst_tenth"],
             "newcomer_accuracy": summary.newcomer_accuracy,
             "global_loss": None if self.tuned else summary.final_loss,
-            "personalized_loss": mean(self.scores("loss")),
+            "personalized_loss": own["personalized_loss"],
             "epsilon": summary.epsilon,
-            "validation_accuracy": mean(self.scores("validation_accuracy")),
-            "validation_loss": mean(self.scores("validation_loss")),
-            "bytes": totals.get("bytes"),
+            "validation_accuracy": own["validation_accuracy"],
+            "validation_loss": metrics.mean(self.scores("validation_loss")),
+            "clients_without_test": sum(not c.test_size for c in members) if members else None,
+            **{clock: self.spent(clock, -1, personal=True) for clock in COST},
             "bytes_per_client_round": sum(r.payload for r in rounds) / visits if visits else None,
-            "seconds": totals.get("seconds"),
-            "seconds_per_round": mean(own.training_seconds for own in rounds),
-            "simulated_seconds": totals.get("simulated_seconds"),
+            "seconds_per_round": metrics.mean(r.training_seconds for r in rounds if r.seconds),
         }
 
     def to_target(self, curve: str, target: float | None) -> Figures:
         """What had been spent at the first tested round that reached the target."""
         points = self.curve(curve).items() if target is not None else ()
         first = next((index for index, value in points if value >= (target or 0)), None)
+        personal = curve == "personalized_accuracy"
         return {
-            f"{clock}_to_target": self.clocks[clock][first]
-            if first is not None and clock in self.clocks
-            else None
+            f"{clock}_to_target": None if first is None else self.spent(clock, first, personal)
             for clock in CLOCKS
         }
 
 
-def mean(values: Iterable[float]) -> float | None:
-    values = list(values)
-    return statistics.fmean(values) if values else None
-
-
-def _running(values: Iterable[float]) -> list[float]:
-    return list(itertools.accumulate(values))
+def _running(values: Iterable[float | None]) -> list[float | None]:
+    """The sums after each but the first."""
+    return list(itertools.accumulate(values, metrics.add))[1:]

@@ -12,7 +12,7 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from fedrt.results.files import as_text
+from fedrt.results.files import guard_cell
 from fedrt.studies.keys import printable
 from fedrt.studies.tables import Cell, Table
 
@@ -29,6 +29,7 @@ _LATEX = {
     "|": r"\textbar{}",
     "`": r"\textasciigrave{}",
     "±": r"$\pm$",
+    "†": r"\dag{}",
 }
 
 
@@ -90,7 +91,8 @@ def escape_markdown(text: str) -> str:
 def to_latex(sections: Sequence[Section], warnings: Sequence[str]) -> str:
     def cell(own: Cell) -> str:
         text = f"\\textbf{{{_latex(own.text)}}}" if own.best else _latex(own.text)
-        return f"{text} $\\pm$ {_latex(own.spread)}" if own.spread else text
+        text += f" $\\pm$ {_latex(own.spread)}" if own.spread else ""
+        return f"{text} {_latex(own.remark)}" if own.remark else text
 
     lines = [f"% {MARK}. It needs \\usepackage{{booktabs}}."]
     lines += [f"% Warning: {_latex(warning)}" for warning in warnings]
@@ -124,7 +126,7 @@ def to_csv(records: Sequence[dict[str, Any]]) -> str:
     for record in records:
         writer.writerow(
             {
-                k: as_text(printable(v).strip()) if isinstance(v, str) else v
+                k: guard_cell(printable(v).strip()) if isinstance(v, str) else v
                 for k, v in record.items()
             }
         )
@@ -136,7 +138,8 @@ def _title(section: Section, table: Table) -> str:
 
 
 def _plain(cell: Cell) -> str:
-    return printable(f"{cell.text} ± {cell.spread}" if cell.spread else cell.text)
+    text = f"{cell.text} ± {cell.spread}" if cell.spread else cell.text
+    return printable(f"{text} {cell.remark}".strip() if cell.remark else text)
 
 
 def _latex(text: str) -> str:

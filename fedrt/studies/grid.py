@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fedrt.base.errors import InputError, unknown
-from fedrt.launcher.settings import PRESETS, Word, flatten, read_toml
+from fedrt.base.toml import flatten, read_toml
+from fedrt.launcher.settings import PRESETS, Word
 
 # From a key to the values that it takes in turn. A fixed setting has one.
 Axes = dict[str, list[Any]]
@@ -29,6 +30,8 @@ class Grid:
     filed: Axes
     given: Axes
     """From words or Python. Each replaces the file's axis of that key."""
+    benchmark: bool = False
+    """Whether it is a named sweep, whose methods keep the settings that their benchmark gave."""
 
     @staticmethod
     def of(source: str | Path | None, given: Mapping[str, list[Any]]) -> "Grid":
@@ -48,7 +51,7 @@ class Grid:
             name, filed = path.stem, _axes(read_toml(path), path)
             if "preset" in filed:
                 filed["preset"] = [_beside(path, preset) for preset in filed["preset"]]
-        return Grid(name, _checked(filed), _checked(given))
+        return Grid(name, _checked(filed), _checked(given), built_in in SWEEPS)
 
     @property
     def axes(self) -> Axes:

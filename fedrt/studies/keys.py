@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from fedrt.launcher.settings import OPERATIONAL
+from fedrt.launcher.settings import OPERATIONAL, under
 
 # fmt: off
-# They change its speed, what it records on the way, and at most its rounding.
+# They change its speed, what it records on the way, and at most its rounding or its luck.
 INCIDENTAL = (
     *OPERATIONAL, "engine", "transfer", "format_version", "eval.every", "eval.personal_every",
-    "eval.convergence",
+    "eval.convergence", "privacy.seed",
 )
 # They state the problem. Where several would tell the same runs apart, the first does.
 CONDITIONS = (
@@ -17,6 +17,7 @@ CONDITIONS = (
     # A deadline, over-selection and partial work are ways to solve it.
     "devices.name", "devices.availability", "devices.dropout", "devices.step_seconds",
     "devices.down_mbit_per_s", "devices.up_mbit_per_s", "devices.latency_seconds",
+    "devices.charge",
 )
 # Fair comparisons let each method have its own.
 METHODS_OWN = ("algorithm", "finetune", "local.lr", "eval.name", "personal_init")
@@ -30,6 +31,12 @@ _SPELLINGS = (
 )
 # fmt: on
 _TITLES = {title.lower().replace("-", ""): title for title in _SPELLINGS}
+
+
+def shapes_experiment(key: str) -> bool:
+    """Whether it decides the model or who holds which rows. The head only names some layers."""
+    sections = ("model", "data", "partition", "clients", "loss", "eval.newcomers")
+    return under(key, sections) and key != "model.head"
 
 
 def method_title(name: str) -> str:

@@ -1,7 +1,7 @@
-"""sweep.json: what the last sweep in a folder meant to run, and what failed."""
+"""sweep.json: what the last sweep in a folder meant to run, and what holds for all its sweeps."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,11 +12,15 @@ FILE = "sweep.json"
 
 
 class Manifest(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     select: list[str] = []
     """The keys whose values are chosen on validation data."""
     runs: list[str] = []
     failures: dict[str, str] = {}
+    shared: dict[str, dict[str, Any]] = {}
+    """For each preset, the settings that one method needs and all get."""
+    apart: list[str] = []
+    """The keys of the experiment in which the user or a benchmark lets methods differ."""
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
@@ -27,9 +31,9 @@ class Manifest(BaseModel):
         except (OSError, ValidationError) as error:
             raise InputError(
                 f"{folder / FILE} is damaged, or is from a later fedrt. "
-                "Run the sweep again to write it anew, or upgrade fedrt."
+                "Delete it and run the sweep again, or upgrade fedrt."
             ) from error
 
     def write(self, folder: Path) -> None:
         with atomic(folder / FILE) as file:
-            file.write(to_json(self.model_dump(), indent=2))
+            file.write(to_json(self.model_dump() | {"format_version": 2}, indent=2))

@@ -1,22 +1,28 @@
 """Turns a grid into the distinct runs that it asks for, without touching the data."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from fedrt.base.errors import InputError
 from fedrt.base.references import spell
+from fedrt.base.toml import Layer, flatten
 from fedrt.launcher.api import as_layer
-from fedrt.launcher.configure import CHOOSERS, configure
-from fedrt.launcher.settings import OPERATIONAL, Layer, flatten, read_source, under
+from fedrt.launcher.configure import CHOOSERS, configure, method_settings
+from fedrt.launcher.settings import OPERATIONAL, read_source, under
+from fedrt.results.versions import first_defaults
 from fedrt.runtime.config import Config
 from fedrt.studies.grid import MAX_RUNS, Grid
-from fedrt.studies.keys import assignment, printable
+from fedrt.studies.keys import assignment, method_title, printable, shapes_experiment, show
+from fedrt.studies.sharing import Need, agree, needs_among
 
 TUNED = "+ft"
 
@@ -28,9 +34,11 @@ class Point:
     layers: list[Layer]
     config: Config
     settings: Layer
-    """What the configuration has apart from defaults, and so what tells one run from another."""
+    """What tells one run from another: all that is not as format 1 had it by default."""
     choices: dict[str, str]
     """Its values of the keys that vary."""
+    needs: list[Need]
+    """Those of the sweep's methods that it takes on."""
 
     @property
     def label(self) -> str:
@@ -41,24 +49,51 @@ class Point:
         return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def plan(grid: Grid) -> list[Point]:
+@dataclass(frozen=True)
+class Plan:
+    points: list[Point]
+    shared: list[Need]
+    apart: list[str]
+    """The keys of the experiment in which methods differ all the same."""
+
+
+def plan(grid: Grid, folder: Path) -> Plan:
     """Seed by seed, so that a sweep that is cut short has compared every method."""
     axes = grid.axes
     if (size := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise InputError(f"The grid has {size:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
     planner = _Planner(grid)
     order = sorted(axes, key=lambda key: (key != "seed", key == "algorithm"))
-    points: dict[str, Point] = {}
-    for values in itertools.product(*(axes[key] for key in order)):
-        point = planner.point(dict(zip(order, values, strict=True)))
-        points.setdefault(point.digest(), point)
+    products = itertools.product(*(axes[key] for key in order))
+    drafts = [planner.draft(dict(zip(order, values, strict=True))) for values in products]
+    needs = [need for draft in drafts for need in planner.needs(*draft)]
+    shared = [] if grid.benchmark else agree(needs, folder)
+    distinct: dict[str, Point] = {}
+    for draft in drafts:
+        point = planner.point(*draft, shared)
+        distinct.setdefault(point.digest(), point)
+    points = _without_untuned(list(distinct.values()))
+    apart = {need.key for need in needs if grid.benchmark} | _differing(points)
+    return Plan(points, shared, sorted(apart))
+
+
+def _without_untuned(points: list[Point]) -> list[Point]:
     # A run with fine-tuning is also scored before it, and so stands for the run without.
-    tuned = {p.digest(("finetune",)) for p in points.values() if p.config.finetune.epochs}
-    return [
-        point
-        for point in points.values()
-        if point.config.finetune.epochs or point.digest(("finetune",)) not in tuned
-    ]
+    tuned = {p.digest(("finetune",)) for p in points if p.config.finetune.epochs}
+    return [p for p in points if p.config.finetune.epochs or p.digest(("finetune",)) not in tuned]
+
+
+def _differing(points: list[Point]) -> set[str]:
+    """The keys of the experiment whose values are not the same ones for every method."""
+    methods = defaultdict(list)
+    for point in points:
+        methods[point.settings["algorithm.name"]].append(point.settings)
+
+    def values(key: str) -> set[frozenset[str]]:
+        return {frozenset(show(own.get(key)) for own in runs) for runs in methods.values()}
+
+    keys = {key for point in points for key in point.settings}
+    return {key for key in keys if shapes_experiment(key) and len(values(key)) > 1}
 
 
 class _Planner:
@@ -74,7 +109,8 @@ class _Planner:
             if len(values) > 1:
                 self.varying.update(*(_expand(key, value) for value in values))
 
-    def point(self, values: dict[str, Any]) -> Point:
+    def draft(self, values: dict[str, Any]) -> tuple[Layer, Layer]:
+        """One run's settings from the file, and from words or Python."""
         filed, given = Layer(), Layer()
         for key in self.grid.axes:
             (given if key in self.grid.given else filed).update(_expand(key, values[key]))
@@ -86,21 +122,44 @@ class _Planner:
         ):
             # Another method's option of the same name means something else.
             filed = {key: value for key, value in filed.items() if not key.startswith("algorithm.")}
-        typed = filed | given
-        choices = {k: _text(v) for k, v in typed.items() if k in self.varying}
-        try:
-            return self._configured(typed, [filed, given], choices)
-        except InputError as error:
-            lists = [k for k, v in filed.items() if isinstance(v, list) and k in str(error)]
-            hint = " Values to sweep go under [grid]." if lists else ""
-            raise InputError(f"{error}{hint}") from None
+        return filed, given
 
-    def _configured(self, typed: Layer, own: list[Layer], choices: dict[str, str]) -> Point:
+    def needs(self, filed: Layer, given: Layer) -> list[Need]:
+        preset, *own = self._layers(filed, given)
+        typed = filed | given
+        with _hinting(filed):
+            settings = method_settings(preset, own[0] | own[1])
+        method = method_title(_text(_base(typed.get("algorithm", "the method"))))
+        return needs_among(settings, str(typed.get("preset", "")).lower(), method)
+
+    def point(self, filed: Layer, given: Layer, shared: list[Need]) -> Point:
+        typed = filed | given
+        preset, *own = self._layers(filed, given)
+        name = str(typed.get("preset", "")).lower()
+        needs = [
+            need
+            for need in shared
+            if need.preset == name and need.key.removesuffix(".name") not in typed
+        ]
+        choices = {k: _text(v) for k, v in typed.items() if k in self.varying}
+        with _hinting(filed):
+            return self._configured(
+                typed, [preset, {n.key: n.value for n in needs}, *own], choices, needs
+            )
+
+    def _layers(self, filed: Layer, given: Layer) -> list[Layer]:
+        """The preset's, and then these as `configure` takes them."""
+        typed = filed | given
         layers = [self.read(str(typed["preset"])) if "preset" in typed else {}]
-        for layer in own:
+        for layer in (filed, given):
             layers.append({k: v for k, v in layer.items() if k != "preset"})
             if "algorithm" in layer:
                 layers[-1]["algorithm"] = _base(layer["algorithm"])
+        return layers
+
+    def _configured(
+        self, typed: Layer, layers: list[Layer], choices: dict[str, str], needs: list[Need]
+    ) -> Point:
         config = configure(layers)
         name = typed.get("algorithm")
         if isinstance(name, str) and name.lower().endswith(TUNED):
@@ -113,9 +172,15 @@ class _Planner:
             for key, value in flatten(config.model_dump(mode="json", exclude_defaults=True)).items()
             if key in self.varying or not under(key, OPERATIONAL)
         }
+        # A stored run's name must mean the same after a default has changed.
+        whole = flatten(config.model_dump(mode="json"))
+        for key, former in first_defaults(whole).items():
+            settings[key] = whole[key]
+            if whole[key] == former:
+                del settings[key]
         method = choices.pop("algorithm", None) or _text(config.algorithm.name)
         choices = {"algorithm": method} | {k: v for k, v in choices.items() if k != "seed"}
-        return Point(layers, config, settings, choices | {"seed": str(config.seed)})
+        return Point(layers, config, settings, choices | {"seed": str(config.seed)}, needs)
 
     def _applicable(self, layer: Layer, typed: Layer) -> Layer:
         """Drops an option that this point's part lacks and another part of the sweep has."""
@@ -134,6 +199,16 @@ class _Planner:
             )
 
         return {key: value for key, value in layer.items() if not lapses(key)}
+
+
+@contextlib.contextmanager
+def _hinting(filed: Layer) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        lists = [k for k, v in filed.items() if isinstance(v, list) and k in str(error)]
+        hint = " Values to sweep go under [grid]." if lists else ""
+        raise InputError(f"{error}{hint}") from None
 
 
 def _expand(key: str, value: Any) -> Layer:

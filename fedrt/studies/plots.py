@@ -17,10 +17,12 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
-from fedrt.studies.comparison import Comparison, Row, Setting
+from fedrt.studies.comparison import Comparison
 from fedrt.studies.figures import CLOCKS, CURVES, MEASURES
 from fedrt.studies.formats import MARK
 from fedrt.studies.keys import printable
+from fedrt.studies.rows import Row, Setting
+from fedrt.studies.runs import keeps_secret
 
 WIDTH = 10.0
 # Okabe and Ito's colours, which readers with any colour vision tell apart.
@@ -115,17 +117,23 @@ class Plotter:
         tested = {
             row.label: sorted(set.intersection(*(set(entry.curve(kind)) for entry in row.entries)))
             for row in setting.rows[:MAX_ROWS]
+            if row.entries
         }
+        personal = kind == "personalized_accuracy"
+
+        def knows(row: Row, clock: str) -> bool:
+            return all(entry.spent(clock, 0, personal) is not None for entry in row.entries)
+
         rows = [row for row in setting.rows if tested.get(row.label)]
         if not rows:
             return None
-        clocks = [c for c in CLOCKS if any(c in row.entries[0].clocks for row in rows)]
+        clocks = [c for c in CLOCKS if any(knows(row, c) for row in rows)]
         figure = Figure((WIDTH, 3.1 + len(rows) / 20))
-        panels = figure.subplots(1, len(clocks), sharey=True)
+        panels = figure.subplots(1, len(clocks), sharey=True, squeeze=False)[0]
         for axes, clock in zip(panels, clocks, strict=True):
             ends = []
             for row in rows:
-                if all(clock in entry.clocks for entry in row.entries):
+                if knows(row, clock):
                     ends.append(self._line(axes, row, kind, clock, tested[row.label]))
             if clock != "rounds" and ends and 0 < WIDE_SPAN * min(ends) < max(ends):
                 axes.set_xscale("log")
@@ -133,10 +141,11 @@ class Plotter:
             else:
                 axes.set_xlim(left=0)
                 axes.xaxis.set_major_locator(MaxNLocator(4, integer=clock in ("rounds", "bytes")))
-            axes.xaxis.set_major_formatter(EngFormatter("B") if clock == "bytes" else "{x:,g}")
+            unit = {"bytes": "B", "flops": ""}.get(CLOCKS[clock].unit)
+            axes.xaxis.set_major_formatter("{x:,g}" if unit is None else EngFormatter(unit))
             if kind == setting.curve and setting.target is not None:
                 axes.axhline(setting.target, color="#6B7280", linewidth=0.8, linestyle=(0, (1, 3)))
-            axes.set_xlabel(CLOCKS[clock].title)
+            axes.set_xlabel(CLOCKS[clock].title + (" (FLOP)" if unit == "" else ""))
             axes.grid()
         panels[0].set_ylabel(_with_unit(CURVES[kind].partition(" after")[0]))
         self._legend(figure, [row.label for row in rows], marker="")
@@ -149,7 +158,11 @@ class Plotter:
         indices = indices[:: -math.ceil(len(indices) / MAX_POINTS)][::-1]
         curves = [entry.curve(kind) for entry in row.entries]
         values = np.array([[curve[index] for index in indices] for curve in curves])
-        spent = np.mean([np.take(entry.clocks[clock], indices) for entry in row.entries], axis=0)
+        personal = kind == "personalized_accuracy"
+        costs = [
+            [entry.spent(clock, index, personal) for index in indices] for entry in row.entries
+        ]
+        spent = np.array(costs, float).mean(axis=0)
         mean, std = values.mean(axis=0), values.std(axis=0)
         style = self._style(row.label, marker="") if len(indices) > 1 else self._style(row.label)
         axes.plot(spent, mean, **style)
@@ -209,8 +222,10 @@ def to_pdf(plots: Sequence[Plot]) -> bytes:
     return file.getvalue()
 
 
-def _time(setting: Setting) -> Plot:
-    rows = [row for row in setting.rows if not row.entries[0].tuned][:MAX_ROWS]
+def _time(setting: Setting) -> Plot | None:
+    timed = (row for row in setting.rows if row.entries and not keeps_secret(row.config))
+    if not (rows := [row for row in timed if not row.entries[0].tuned][:MAX_ROWS]):
+        return None
     figure = Figure((WIDTH, 1.2 + 0.3 * len(rows)))
     axes, left = figure.subplots(), np.zeros(len(rows))
     for phase, colour in PHASES.items():
@@ -231,7 +246,7 @@ def _time(setting: Setting) -> Plot:
 
 
 def _partition(setting: Setting) -> Plot | None:
-    entry = setting.entries[0]
+    entry = (setting.entries or setting.rows[0].attempts)[0]
     counted = [client for client in entry.run.clients if client.class_counts]
     clients = counted or entry.run.clients[:MAX_POINTS]
     if not clients or len({len(client.class_counts or ()) for client in clients}) > 1:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from fedrt.results.observers import outlier_warning
+
 LONGEST_SILENCE = 10
 
 
@@ -35,6 +37,7 @@ class Progress:
     costs: dict[str, float] = field(default_factory=dict)
     began: float = 0.0
     printed: float = 0.0
+    warned: bool = False
 
     def say(self, text: str) -> None:
         if not self.quiet:
@@ -43,9 +46,13 @@ class Progress:
 
     def begin(self) -> None:
         self.began = self.printed = time.monotonic()
+        self.warned = False
 
     def round(self, record: dict[str, Any]) -> None:
         task, now = self.tasks[self.position], time.monotonic()
+        if not self.warned and (warning := outlier_warning(record)):
+            self.warned = True
+            self.say(f"{task.label}  {warning}")
         if now - self.printed > LONGEST_SILENCE and record["round"] > task.done:
             self.printed = now
             spent = (record["round"] - task.done) * task.round_cost

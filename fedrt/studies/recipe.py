@@ -19,6 +19,8 @@ RECOMMENDED: dict[str, dict[Approach, tuple[float, float]]] = {
 POPULATIONS = {"dirichlet": (20, 100), "label_skew": (20, 100, 500)}
 EPOCHS = (1, 5, 10, 20)
 SAMPLE_RATES = (0.1, 0.4)
+# Not the paper's: docs/studies.md has the runs.
+OWN_MIX_ALPHA = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Situation:
     epochs: int
     clients: int
     sample_rate: float
+    local_test: str
 
 
 def level_of(partition: str, alpha: float | None, held: int | None, classes: int) -> float | None:
@@ -62,6 +65,9 @@ def look_up(situation: Situation) -> Advice:
     if partition == "iid":
         reason = "Identically distributed clients lie past every threshold of Table I."
         return Advice("global", (reason,), ("Table II recommends only skewed partitions.",))
+    if situation.local_test == "whole":
+        reason = "Every client is tested on the whole test set, which no personal model suits."
+        return Advice("global", (reason,), ("They test a client on the classes that it holds.",))
     if partition not in THRESHOLDS or level is None:
         return Advice(None, (), (f"They cover dirichlet and label_skew, not {partition}.",))
 
@@ -86,7 +92,17 @@ def look_up(situation: Situation) -> Advice:
     if recommended:
         clash = ", against Table I at these epochs" * (approach not in (None, recommended))
         reasons.append(f"Table II recommends this level for testing {recommended} methods{clash}.")
-    return Advice(approach, tuple(reasons), tuple(_outside(situation, recommended)))
+    outside = _outside(situation, recommended)
+    # Under label skew a client holds its classes about equally, so the two tests nearly agree.
+    if partition == "dirichlet" and situation.local_test != "by_class":
+        approach = "personalized" if level <= OWN_MIX_ALPHA else None
+        reasons.append(
+            "But they test a client on all its classes alike. This run tests it on the mix that it "
+            f"trains on, where fine-tuning beat FedAvg up to an alpha of {OWN_MIX_ALPHA:g} in our "
+            "own runs."
+        )
+        outside.append(f"They have partition.local_test=by_class, not {situation.local_test}.")
+    return Advice(approach, tuple(reasons), tuple(outside))
 
 
 def _outside(situation: Situation, recommended: Approach | None) -> list[str]:

@@ -11,13 +11,15 @@ from rich.console import Console
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.results.files import atomic
+from fedrt.results.stored import Damaged
 from fedrt.studies import audit, formats, tables
-from fedrt.studies.comparison import Comparison, Row, compare
-from fedrt.studies.figures import MEASURES, Entry
+from fedrt.studies.comparison import Comparison, average_ranks_in, compare
+from fedrt.studies.figures import MEASURES, SCORES, Entry
 from fedrt.studies.formats import MARK, Section
 from fedrt.studies.keys import counted
 from fedrt.studies.manifest import Manifest
-from fedrt.studies.runs import Damaged, Run, find_runs, read_run
+from fedrt.studies.rows import Row
+from fedrt.studies.runs import find_runs, keeps_secret, read_run
 
 if TYPE_CHECKING:
     from fedrt.studies.plots import Plot
@@ -36,6 +38,7 @@ def report(
     metric: str | None = None,
     target: float | None = None,
     select: str | Sequence[str] = (),
+    baseline: str | None = None,
 ) -> "Report":
     """Compares the runs in and under `folders`, as `fedrt report` does."""
     if not folders:
@@ -46,7 +49,7 @@ def report(
     sweeps = [Manifest.read(parent) for parent in dict.fromkeys(path.parent for path in paths)]
     keys = [select] if isinstance(select, str) else select
     keys = keys or list(dict.fromkeys(key for sweep in sweeps for key in sweep.select))
-    return Report.of(paths, keys, metric, target)
+    return Report.of(paths, keys, metric, target, baseline)
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,25 +65,41 @@ class Report:
         select: Sequence[str] = (),
         metric: str | None = None,
         target: float | None = None,
+        baseline: str | None = None,
     ) -> "Report":
-        runs, omissions = _read(paths)
-        if not runs:
-            raise InputError(" ".join(["There is no finished run to report on.", *omissions]))
-        comparison = compare(runs, select, metric, target)
+        sweeps = {own: Manifest.read(own) for own in dict.fromkeys(path.parent for path in paths)}
+        entries, omissions = _read(paths, sweeps)
+        if all(entry.stopped for entry in entries):
+            failed = audit.some(
+                f"{own.run.folder} {own.stopped}" for own in entries if not own.tuned
+            )
+            raise InputError(
+                " ".join(["There is no finished run to report on.", *omissions, failed]).strip()
+            )
+        apart = {folder: sweep.apart for folder, sweep in sweeps.items()}
+        comparison = compare(entries, apart, select, metric, target, baseline)
         return Report(comparison, omissions + audit.warnings(comparison))
 
     @property
     def rows(self) -> list[Record]:
         """A record for each method in each setting: every figure's mean and spread over seeds."""
-        records, average_ranks = [], self.comparison.average_ranks
+        records = []
+        averages = {own[0].by_class: average_ranks_in(own) for own in self.comparison.protocols}
         for setting in self.comparison.settings:
             for row in setting.rows:
+                gap = row.difference
                 record: Record = {
                     "setting": setting.label,
                     "method": row.label,
                     "seeds": len(row.entries),
                     "rank": row.rank,
-                    "average_rank": average_ranks.get(row.label),
+                    "average_rank": averages[setting.by_class].get(row.label),
+                    "failed_seeds": len(row.failures),
+                    "baseline": setting.reference and setting.reference.label,
+                    "difference": gap and gap.mean,
+                    "difference_low": gap and gap.low,
+                    "difference_high": gap and gap.high,
+                    "departures": ", ".join(row.departures),
                     "target": setting.target,
                 }
                 for figure in MEASURES:
@@ -95,8 +114,8 @@ class Report:
         """A record for each seed of each row, with its figures and its configuration."""
         return [
             names
-            | {"folder": str(entry.run.folder)}
-            | row.figures[row.entries.index(entry)]
+            | {"folder": str(entry.run.folder), "failure": row.failures.get(entry)}
+            | row.figures.get(entry, {})
             | entry.config
             for names, row, entry in self._entries()
         ]
@@ -107,7 +126,7 @@ class Report:
         return [
             names
             | own.model_dump(exclude={"bytes", "seconds"})
-            | own.bytes.model_dump()
+            | ({} if keeps_secret(entry.config) else own.bytes.model_dump())
             | {f"seconds_{phase}": seconds for phase, seconds in own.seconds.items()}
             for names, _, entry in self._entries()
             for own in entry.run.rounds
@@ -117,12 +136,11 @@ class Report:
     @property
     def clients(self) -> list[Record]:
         """A record for each client of each seed of each row."""
-        scores = ("accuracy", "loss", "validation_accuracy", "validation_loss")
         facts = {"client", "name", "train_size", "test_size", "rounds", "newcomer"}
         return [
             names
             | own.model_dump(include=facts)
-            | {score: entry.score(own, score) for score in scores}
+            | {score: entry.score(own, score) for score in SCORES}
             for names, _, entry in self._entries()
             for own in entry.run.clients
         ]
@@ -179,14 +197,15 @@ class Report:
     def _entries(self) -> Iterator[tuple[Record, Row, Entry]]:
         for setting in self.comparison.settings:
             for row in setting.rows:
-                for entry in row.entries:
+                for entry in row.attempts:
                     names = {"setting": setting.label, "method": row.label, "seed": entry.seed}
                     yield names, row, entry
 
     def _sections(self, checklist: bool = True) -> list[Section]:
         comparison, sections = self.comparison, []
         if len(comparison.settings) > 1:
-            sections.append(Section("", [tables.overview(comparison)]))
+            overviews = [tables.overview(own, comparison.metric) for own in comparison.protocols]
+            sections.append(Section("", overviews))
         for setting in comparison.settings:
             own = tables.details(setting, comparison.metric)
             if checklist:
@@ -231,23 +250,28 @@ def _is_report(file: Path) -> bool:
     return start.startswith(CSV_START.encode()) or MARK.encode() in start + end
 
 
-def _read(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
-    """The finished runs, and a warning on each kind of run that is left out."""
+def _read(paths: Sequence[Path], sweeps: dict[Path, Manifest]) -> tuple[list[Entry], list[str]]:
+    """The runs that finished or failed, and a warning on each kind of run that is left out."""
     failures = {
         parent / name: cause.strip().splitlines()[-1]
-        for parent in dict.fromkeys(path.parent for path in paths)
-        for name, cause in Manifest.read(parent).failures.items()
+        for parent, sweep in sweeps.items()
+        for name, cause in sweep.failures.items()
         if cause.strip()
     }
-    runs, damaged, failed, unfinished, absent = [], [], [], [], []
+    entries: list[Entry] = []
+    damaged, failed, unfinished, absent = [], [], [], []
     for path in paths:
         try:
             run = read_run(path) if (path / "config.toml").exists() else None
-        except Damaged as error:
+        except (Damaged, PermissionError) as error:
             damaged.append(str(error))
             continue
         if run and run.summary:
-            runs.append(run)
+            entries += Entry.all_of(run)
+        elif run and run.diverged:
+            entries += Entry.all_of(run, f"diverged in round {run.diverged}")
+        elif run and path in failures:
+            entries += Entry.all_of(run, f"stopped with: {failures[path]}")
         elif path in failures:
             failed.append(f"{path}: {failures[path]}")
         elif run:
@@ -261,4 +285,4 @@ def _read(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
         f"Left out as unfinished: {audit.some(unfinished)}. Use fedrt resume.": unfinished,
         f"The sweep has yet to start {counted(len(absent), 'run')}.": absent,
     }
-    return runs, [text for text, members in omissions.items() if members]
+    return entries, [text for text, members in omissions.items() if members]

@@ -7,26 +7,31 @@ from pathlib import Path
 from typing import Any
 
 from fedrt.base.errors import InputError, RunError, unknown
+from fedrt.base.references import spell
+from fedrt.base.toml import flatten
 from fedrt.launcher import torchrun
 from fedrt.launcher.api import objects_in
 from fedrt.launcher.compatibility import offers
 from fedrt.launcher.placement import Host, place
 from fedrt.launcher.prepare import load_job, resolve
-from fedrt.launcher.settings import OPERATIONAL, flatten, under
-from fedrt.launcher.start import Interrupted, saved_layers, start
+from fedrt.launcher.settings import OPERATIONAL, under
+from fedrt.launcher.start import PATHS, Interrupted, saved_layers, start
 from fedrt.results.folder import RUNS, RunFolder
 from fedrt.results.identity import differences
+from fedrt.results.stored import Damaged
 from fedrt.runtime.job import Job
 from fedrt.studies.grid import Grid
-from fedrt.studies.keys import assignment, counted, printable
+from fedrt.studies.keys import INCIDENTAL, assignment, counted, method_title, printable, show
 from fedrt.studies.manifest import Manifest
 from fedrt.studies.plan import Point, plan
 from fedrt.studies.progress import Progress, Task
 from fedrt.studies.reporting import Report
-from fedrt.studies.runs import Damaged, Run, read_run
+from fedrt.studies.runs import Run, read_run
+from fedrt.studies.sharing import Need
 
 MAX_LISTED = 60
 LONGEST_NAME = 100
+WITHHELD = "A private run's cause may name clients, so only its output has it."
 
 
 def sweep(
@@ -61,6 +66,8 @@ class Sweep:
     select: list[str]
     points: dict[Path, Point]
     """By run folder."""
+    shared: list[Need]
+    apart: list[str]
 
     @staticmethod
     def of(
@@ -76,12 +83,14 @@ class Sweep:
         folder = Path(str(out or filed_out or RUNS / grid.name)).expanduser()
         if folder.is_file() or (folder / "config.toml").exists():
             raise InputError(f"{folder} is a file or a single run. Set out to a folder for runs.")
-        points = plan(grid)
+        planned = plan(grid, folder)
+        points = planned.points
         # A folder is known by its digest, since a grid that grows has more keys to name it by.
         found = {path.name.rpartition("-")[2]: path for path in sorted(folder.glob("*-*"))}
         paths = [found.get(point.digest()) or folder / _folder_name(point) for point in points]
         keys = [_selectable(str(key), points) for key in select]
-        return Sweep(grid, folder, keys, dict(zip(paths, points, strict=True)))
+        by_path = dict(zip(paths, points, strict=True))
+        return Sweep(grid, folder, keys, by_path, planned.shared, planned.apart)
 
     def describe(self) -> str:
         """The dry run."""
@@ -96,6 +105,7 @@ class Sweep:
             for key, value in point.choices.items():
                 values.setdefault(key, {})[value] = None
         lines += [printable(assignment(key, ",".join(own))) for key, own in values.items()]
+        lines += self._announcements()
         size = f"{counted(len(states), 'run')} of {counted(rounds, 'round')} in all"
         return "\n".join([*lines, f"{size}, under {self.out}: {', '.join(tally)}."])
 
@@ -114,19 +124,27 @@ class Sweep:
             f"{counted(len(self.points), 'run')} under {self.out}: "
             f"{len(self.points) - len(tasks):,} finished, {len(tasks):,} to go"
         )
-        manifest = Manifest(select=self.select, runs=[path.name for path in self.points])
+        for line in self._announcements():
+            progress.say(line)
+        failures: dict[str, str] = {}
         try:
             self.out.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make {self.out}: {error.strerror}. Set out.") from error
         try:
             with RunFolder(self.out).lock():
+                manifest = self._manifest()
                 manifest.write(self.out)
                 for path in tasks:
                     if failure := self._attempt(path, progress, force):
-                        manifest.failures[path.name] = failure
+                        failures[path.name] = failure
+                        secret = self.points[path].config.keeps_secret
+                        manifest.failures[path.name] = WITHHELD if secret else failure
                         manifest.write(self.out)
-                    elif on_finish:
+                        continue
+                    if manifest.failures.pop(path.name, None):
+                        manifest.write(self.out)
+                    if on_finish:
                         on_finish(path)
         except KeyboardInterrupt:
             raise Interrupted("Interrupted. The same command goes on from here.") from None
@@ -134,13 +152,34 @@ class Sweep:
             raise RunError(
                 f"Cannot write to {self.out}: {error.strerror}. Mend that, and run this again."
             ) from error
-        return manifest.failures
+        return failures
 
     def report(self) -> Report:
         if not any(_state(path) == "finished" for path in self.points):
             causes = list(Manifest.read(self.out).failures.values())
             raise RunError(" ".join(["No run of the sweep is finished.", *causes[:1]]))
         return Report.of(list(self.points), self.select)
+
+    def _announcements(self) -> list[str]:
+        """What some run gets for another method's sake."""
+        methods = {method_title(spell(own.config.algorithm.name)) for own in self.points.values()}
+        lines = []
+        for need in self.shared:
+            if methods != {need.who} and any(need in own.needs for own in self.points.values()):
+                where = f" under {need.preset}" if need.preset else ""
+                lines.append(printable(f"Every method{where} gets {need}, which {need.who} needs."))
+        return lines
+
+    def _manifest(self) -> Manifest:
+        """A narrower sweep leaves standing what the folder's earlier ones found and chose."""
+        manifest, points = Manifest.read(self.out), self.points.values()
+        manifest.runs = [path.name for path in self.points]
+        if self.select or not all(point.config.partition.validation for point in points):
+            manifest.select = self.select
+        manifest.apart = sorted({*manifest.apart, *self.apart})
+        for need in self.shared:
+            manifest.shared.setdefault(need.preset, {})[need.key] = need.plain
+        return manifest
 
     def _check(self, force: bool) -> dict[Path, Task]:
         """Refuses now whatever would stop a run before its first round."""
@@ -149,10 +188,15 @@ class Sweep:
             run = _read(path)
             try:
                 job = load_job(point.layers)
+                if run and not force:
+                    _refuse_stale(run, job)
                 if run and run.summary:
-                    if not force:
-                        _refuse_stale(run, job)
                     continue
+                if self.select and job.config.keeps_secret:
+                    raise InputError(
+                        "select chooses by the clients' scores, which privacy does not cover. "
+                        "Search in a simulation, with privacy.seed, on data that may be public."
+                    )
                 if self.select and not offers(job, "validation"):
                     raise InputError(
                         "select chooses on validation data, never on test data, and the clients "
@@ -210,15 +254,15 @@ def _read(path: Path) -> Run | None:
 
 
 def _refuse_stale(run: Run, job: Job) -> None:
-    assert run.summary
-    # The data settles the default partition, and a run may have been extended since.
-    wanted = {"partition.name": job.config.partition.name, "rounds": job.config.rounds}
-    if key := next((key for key in wanted if run.config[key] != wanted[key]), None):
-        raise InputError(
-            f"{run.folder} has {assignment(key, run.config[key])}, not {wanted[key]}. Set out to "
-            "a new folder, delete that run, or add force=true to keep it."
-        )
-    if run.summary.identity and (changed := differences(run.summary.identity, job.identity)):
+    """The data settles some defaults, a run may have been extended, and a default may change."""
+    free = (*INCIDENTAL, *PATHS, "cohort", "sample_rate", "privacy.epsilon")
+    for key, wanted in flatten(job.config.model_dump(mode="json")).items():
+        if wanted is not None and run.config.get(key, wanted) != wanted and not under(key, free):
+            raise InputError(
+                f"{run.folder} has {assignment(key, run.config[key])}, not {show(wanted)}. Set out "
+                "to a new folder, delete that run, or add force=true to keep it."
+            )
+    if run.summary and (changed := differences(run.summary.identity, job.identity)):
         raise InputError(
             f"Since {run.folder} was finished, this has changed: {changed}. Set out to a new "
             "folder, delete that run, or add force=true to keep it."

@@ -1,28 +1,26 @@
-"""Finds run folders and reads them, without torch, the data or anyone's code."""
+"""Finds run folders, and checks what they hold against the types that a report relies on."""
 
-import csv
-import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, Json, StrictStr, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictStr
 
 from fedrt.base.errors import InputError
-from fedrt.launcher.settings import Layer, flatten, read_toml
-from fedrt.results.files import FORMAT_VERSION
+from fedrt.base.toml import Layer
+from fedrt.results.disclosure import released
+from fedrt.results.stored import StoredRun
 from fedrt.studies.manifest import Manifest
 
+# A report compares these of a private run too, and never shows them.
+DIGESTS = ("identity", "split_sha256", "model_code")
 DEEPEST = 4
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+Amount = Annotated[float, Field(ge=0)]
 Percent = Annotated[float, Field(ge=0, le=100)]
-
-
-class Damaged(InputError):
-    """A folder that cannot be read as a run."""
 
 
 class Stored(BaseModel):
@@ -33,14 +31,28 @@ class Traffic(Stored):
     payload_down: Count = 0
     payload_up: Count = 0
 
+    @property
+    def payload(self) -> int:
+        return self.payload_down + self.payload_up
+
+
+class Closing(Traffic):
+    """What is spent on the evaluated clients' own models after the last round."""
+
+    client_flops: Amount
+    seconds: float
+    simulated_seconds: Amount | None
+
 
 class Spent(Stored):
+    client_flops: Amount | None = None
+    server_flops: Amount | None = None
     bytes: Traffic = Field(default_factory=Traffic)
     seconds: dict[str, float] = Field(default_factory=dict)
 
     @property
     def payload(self) -> int:
-        return self.bytes.payload_down + self.bytes.payload_up
+        return self.bytes.payload
 
     @property
     def training_seconds(self) -> float:
@@ -51,7 +63,7 @@ class Spent(Stored):
 
 class Round(Spent):
     round: Count
-    cohort: Count
+    cohort: Count | None = None
     train_loss: float | None = None
     test_loss: float | None = None
     accuracy: Percent | None = None
@@ -67,7 +79,8 @@ class Client(Stored):
     rounds: Count
     newcomer: bool
     name: str = ""
-    class_counts: Json[list[Count]] | None = None
+    class_counts: list[Count] | None = None
+    chance_accuracy: Percent | None = None
     accuracy: Percent | None = None
     loss: float | None = None
     validation_accuracy: Percent | None = None
@@ -79,10 +92,11 @@ class Client(Stored):
 
 
 class Summary(Stored):
-    format_version: int
     rounds: Count
     global_accuracy: Percent | None
     personalized_accuracy: Percent | None
+    final_accuracy: Percent | None = None
+    chance_accuracy: Percent | None = None
     final_loss: float | None = None
     validation_accuracy: Percent | None = None
     newcomer_accuracy: Percent | None = None
@@ -90,6 +104,10 @@ class Summary(Stored):
     parameters: Count | None = None
     personalizes: bool = True
     setup: Spent = Field(default_factory=Spent)
+    personalization: Closing | None = None
+    finetuning: Closing | None = None
+    split_sha256: str | None = None
+    model_code: str | None = None
     identity: dict[str, str] = Field(default_factory=dict)
     hardware: dict[str, Any] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
@@ -114,44 +132,44 @@ class Run:
     """None while the run is unfinished."""
     clients: list[Client]
     transform: dict[str, Any]
+    diverged: int | None
+    """The round in which that stopped it."""
+
+
+def keeps_secret(config: Layer) -> bool:
+    return config.get("privacy.name") == "gaussian" and config.get("privacy.seed") in (None, "none")
 
 
 def read_run(folder: Path) -> Run:
-    name = "config.toml"
-
-    def text() -> str:
-        return (folder / name).read_text("utf-8-sig")
-
-    try:
-        config = flatten(read_toml(folder / name))
-        _refuse_later(folder, config)
-        _Essentials.model_validate(config)
-        name = "rounds.jsonl"
-        finished = (folder / "summary.json").exists()
-        lines = text().split("\n") if (folder / name).exists() else []
-        # A running job may be in the middle of its last line.
-        rounds = [_round(line) for line in (lines if finished else lines[:-1]) if line.strip()]
-        if not finished:
-            return Run(folder, config, rounds, None, [], {})
-        name = "summary.json"
-        _refuse_later(folder, stored := json.loads(text()))
-        summary = Summary.model_validate(stored)
-        name = "rounds.jsonl"
-        if [own.round for own in rounds] != list(
-            range(1, min(summary.rounds, len(rounds) + 1) + 1)
-        ):
+    """Of a private run, it holds only what has been released, so no report can show more."""
+    stored = StoredRun(folder)
+    with stored.reading("config.toml"):
+        _Essentials.model_validate(config := stored.settings)
+    secret, finished = keeps_secret(config), stored.finished
+    figures = stored.summary if finished else {}
+    public_test = bool(figures.get("public_test"))
+    with stored.reading("rounds.jsonl"):
+        rounds = [
+            Round.model_validate(
+                released(own, public_test) if secret else own | {"cohort": len(own["clients"])}
+            )
+            for own in stored.rounds
+        ]
+    if not finished:
+        return Run(folder, config, rounds, None, [], {}, stored.diverged)
+    if secret:
+        withheld = dict.fromkeys(("global_accuracy", "personalized_accuracy"))
+        digests = {key: own for key, own in figures.items() if key in DIGESTS}
+        figures = withheld | digests | released(figures, public_test)
+    with stored.reading("summary.json"):
+        summary = Summary.model_validate(figures)
+    with stored.reading("rounds.jsonl"):
+        numbers = [own.round for own in rounds]
+        if numbers != list(range(1, min(summary.rounds, len(rounds) + 1) + 1)):
             raise ValueError(f"it does not hold rounds 1 to {summary.rounds}")
-        name = "clients.csv"
-        with (folder / name).open(encoding="utf-8-sig", newline="") as file:
-            rows = ({k: v for k, v in row.items() if v} for row in csv.DictReader(file))
-            clients = [Client.model_validate(row) for row in rows if row]
-        name = "transform.json"
-        transform = dict(json.loads(text())) if (folder / name).exists() else {}
-    except Damaged:
-        raise
-    except (OSError, ValueError, TypeError, LookupError, RecursionError, csv.Error) as error:
-        raise Damaged(f"{folder / name} is not as fedrt wrote it: {_cause(error)}.") from error
-    return Run(folder, config, rounds, summary, clients, transform)
+    with stored.reading("clients.csv"):
+        clients = [] if secret else list(map(Client.model_validate, stored.clients))
+    return Run(folder, config, rounds, summary, clients, stored.transform, None)
 
 
 def find_runs(paths: Iterable[str | Path]) -> list[Path]:
@@ -180,26 +198,8 @@ def _walk(folder: Path, depth: int) -> Iterator[Path]:
     ):
         yield folder
     elif depth:
-        yield from (folder / Path(name).name for name in Manifest.read(folder).runs)
+        sweep = Manifest.read(folder)
+        yield from (folder / Path(name).name for name in (*sweep.runs, *sweep.failures))
         for child in sorted(folder.iterdir()):
             if child.is_dir() and not child.name.startswith("."):
                 yield from _walk(child, depth - 1)
-
-
-def _round(line: str) -> Round:
-    record = json.loads(line)
-    return Round.model_validate(record | {"cohort": len(record["clients"])})
-
-
-def _refuse_later(folder: Path, stored: dict[str, Any]) -> None:
-    if stored["format_version"] > FORMAT_VERSION:
-        raise Damaged(f"{folder} was written by a later fedrt. Upgrade fedrt to read it.")
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, ValidationError):
-        problem = error.errors()[0]
-        return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-    if isinstance(error, KeyError):
-        return f"it has no {error}"
-    return (getattr(error, "strerror", None) or str(error)).rstrip(".")

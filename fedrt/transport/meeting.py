@@ -1,26 +1,28 @@
 """How ranks find each other through the launcher's store, which anyone may be able to read."""
 
 import contextlib
-import hmac
 import json
 import logging
 import os
 import secrets
 import socket
+import tempfile
 import time
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 
 import psutil
 import torch.distributed as dist
 
 from fedrt.base.errors import InputError, RunError
+from fedrt.transport.signing import SECRET_LINE, SignedStore
 
-SECRET = "FEDRT_SECRET"
 # Another host may have a dataset to download and decode first.
 PATIENCE_SECONDS = 2 * 3600
 SILENT_SECONDS = 30
-SIGNATURE_LENGTH = 64
+_NO_SECRET = "fedrt/no secret"
+_NEEDS_SECRET = f"A job on several hosts needs a secret, or anyone could join it. {SECRET_LINE}"
 
 
 class Abandoned(RunError):
@@ -28,26 +30,32 @@ class Abandoned(RunError):
 
 
 class Meeting:
-    """The keys of one attempt. torchrun's store outlives restarts, with dead ranks' keys in it."""
+    """The keys of one attempt. torchrun's store outlives restarts, with dead ranks' keys in it.
+
+    Without a `secret`, the ranks are on one host, where rank 0 hands one out in a private file.
+    """
 
     def __init__(self, store: dist.Store, rank: int, ranks: int, secret: str) -> None:
-        self.rank, self.ranks, self._secret = rank, ranks, os.fsencode(secret)
-        self._attempt = _lead(store, ranks) if rank == 0 else _follow(store, rank)
-        self.store = dist.PrefixStore(f"fedrt/{self._attempt}", store)
+        self.rank, self.ranks = rank, ranks
+        self.store = _lead(store, ranks, secret) if rank == 0 else _follow(store, rank, secret)
+        try:
+            for other in range(1, ranks) if rank == 0 else ():
+                self.store.get(f"here/{other}")
+        except InputError as error:
+            self.withdraw(error)
+            raise
 
     def post(self, topic: str, value: Any) -> None:
-        text = json.dumps(value)
-        signature = self._signature(topic, self.rank, text.encode())
-        self.store.set(f"{topic}/{self.rank}", signature + text)
+        self.store.set(f"{topic}/{self.rank}", json.dumps(value))
 
     def read(self, topic: str, rank: int) -> Any:
         for _ in _waiting(self.rank, f"rank {rank}"):
             if self.store.check([f"{topic}/{rank}"]):
                 break
             if self.store.check(["withdrawn"]):
-                refused, message = self._verified("reason", int(self.store.get("withdrawn")))
+                refused, message = json.loads(self.store.get("withdrawn"))
                 raise (InputError if refused else Abandoned)(message)
-        return self._verified(topic, rank)
+        return json.loads(self.store.get(f"{topic}/{rank}"))
 
     def share(self, topic: str, value: Any) -> list[Any]:
         """Every rank's value, by rank."""
@@ -61,51 +69,76 @@ class Meeting:
             message = f"{who}: {error}" if self.rank else str(error)
         else:
             message = f"{who} has stopped. Its output says why."
-        with contextlib.suppress(dist.DistError):
-            self.post("reason", [refused, message])
-            self.store.compare_set("withdrawn", "", str(self.rank))
-
-    def _verified(self, topic: str, rank: int) -> Any:
-        signed = self.store.get(f"{topic}/{rank}")
-        signature, text = signed[:SIGNATURE_LENGTH], signed[SIGNATURE_LENGTH:]
-        if not hmac.compare_digest(signature, self._signature(topic, rank, text).encode()):
-            raise InputError(
-                f"Rank {rank} does not hold the same {SECRET} as rank {self.rank}. "
-                "Set it alike on every host."
-            )
-        return json.loads(text)
-
-    def _signature(self, topic: str, rank: int, text: bytes) -> str:
-        signed = f"{self._attempt}/{topic}/{rank}/".encode() + text
-        return hmac.new(self._secret, signed, "sha256").hexdigest()
+        with contextlib.suppress(dist.DistError, InputError):
+            self.store.compare_set("withdrawn", "", json.dumps([refused, message]))
 
 
-def _lead(store: dist.Store, ranks: int) -> str:
+def _lead(store: dist.Store, ranks: int, secret: str) -> SignedStore:
     """Answers each rank's newest greeting. Only a live rank confirms the answer."""
-    attempt = secrets.token_hex(8)
-    answered = set()
-    for _ in _waiting(0, "the other ranks"):
-        missing = [r for r in range(1, ranks) if not store.check([f"fedrt/{attempt}/{r}"])]
-        if not missing:
-            break
-        for rank in missing:
-            if store.check([f"fedrt/greeting/{rank}"]):
-                greeting = store.get(f"fedrt/greeting/{rank}").decode()
-                if greeting not in answered:
+    attempt = secrets.token_hex(16)
+    with contextlib.nullcontext(secret) if secret else _handing_out(attempt) as secret:
+        signed, answered = SignedStore(store, attempt, secret), set()
+        for _ in _waiting(0, "the other ranks"):
+            if not (missing := [r for r in range(1, ranks) if not signed.check([f"here/{r}"])]):
+                break
+            _heed_refusal(store)
+            for key in (f"fedrt/greeting/{rank}" for rank in missing):
+                if store.check([key]) and (greeting := store.get(key).hex()) not in answered:
                     answered.add(greeting)
+                    signed.set(f"welcome/{greeting}", "")
                     store.set(f"fedrt/answer/{greeting}", attempt)
-    return attempt
+    return signed
 
 
-def _follow(store: dist.Store, rank: int) -> str:
-    greeting = secrets.token_hex(8)
-    store.set(f"fedrt/greeting/{rank}", greeting)
+def _follow(store: dist.Store, rank: int, secret: str) -> SignedStore:
+    """The greeting is new, so no recording of an earlier job can answer it."""
+    store.set(f"fedrt/greeting/{rank}", greeting := secrets.token_hex(16))
+    greeting = greeting.encode().hex()
     for _ in _waiting(rank, "rank 0"):
         if store.check([f"fedrt/answer/{greeting}"]):
             break
-    attempt = store.get(f"fedrt/answer/{greeting}").decode()
-    store.set(f"fedrt/{attempt}/{rank}", "here")
-    return attempt
+        _heed_refusal(store)
+    attempt = store.get(f"fedrt/answer/{greeting}").decode(errors="replace")
+    signed = SignedStore(store, attempt, secret or _handed_out(attempt))
+    signed.set(f"here/{rank}", "")
+    signed.get(f"welcome/{greeting}")
+    return signed
+
+
+def refuse_without_secret(store: dist.Store | None) -> NoReturn:
+    """Hosts that have one would otherwise wait for this one."""
+    if store:
+        store.set(_NO_SECRET, "")
+    raise InputError(_NEEDS_SECRET)
+
+
+def _heed_refusal(store: dist.Store) -> None:
+    if store.check([_NO_SECRET]):
+        raise InputError(_NEEDS_SECRET)
+
+
+def _secret_file(attempt: str) -> Path:
+    return Path(tempfile.gettempdir(), f"fedrt-secret-{attempt.encode().hex()[:64]}")
+
+
+@contextlib.contextmanager
+def _handing_out(attempt: str) -> Iterator[str]:
+    path, secret = _secret_file(attempt), secrets.token_hex()
+    try:
+        path.touch(0o600, exist_ok=False)
+        path.write_text(secret)
+        yield secret
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _handed_out(attempt: str) -> str:
+    """Only a file of this user's alone counts. Without one, this rank's signatures will fail."""
+    with contextlib.suppress(OSError):
+        status = (path := _secret_file(attempt)).lstat()
+        if (status.st_uid, status.st_mode & 0o77) == (os.getuid(), 0) and path.is_file():
+            return path.read_text() or secrets.token_hex()
+    return secrets.token_hex()
 
 
 def _waiting(rank: int, whom: str) -> Iterator[None]:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedrt
-from fedrt.studies.comparison import average_ranks, ranks
+from fedrt.studies.comparison import average_ranks
 from fedrt.studies.figures import MEASURES
 from fedrt.studies.tables import number
 

@@ -1,0 +1,86 @@
+"""The arithmetic of a pass of the plain module, by the formulas of torch's `FlopCounterMode`."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from fedrt.base.streams import seeded
+from fedrt.engine.architecture import Architecture
+from fedrt.engine.context import Context
+from fedrt.engine.effort import Effort, Pass
+from fedrt.engine.sequential import Sequential
+from fedrt.plugin.weights import Weights
+
+
+class Flops:
+    def __init__(self, architecture: Callable[[str], Architecture], sample: Tensor) -> None:
+        self._architecture, self._sample = architecture, sample
+        self._measured = functools.cache(self._measure)
+
+    def of(self, effort: Effort) -> int:
+        return sum(count * self._of_pass(*batch) for batch, count in effort.batches.items())
+
+    def _of_pass(self, kind: Pass, rows: int) -> int:
+        """Where each row adds the same, three small batches stand for all larger ones."""
+        two, three, four = (self._measured(kind, few) for few in (2, 3, 4))
+        if three - two == four - three:
+            return two + (rows - 2) * (three - two)
+        return self._measured(kind, rows)
+
+    def _measure(self, kind: Pass, rows: int) -> int:
+        architecture = self._architecture(kind.architecture)
+        module, layout = architecture.module, architecture.layout
+        # A pass may change the module's buffers and attributes, so it runs on a copy.
+        spare = copy.deepcopy(module, {id(own): own for own in module.parameters()})
+        weights = Weights.of(module, layout)
+        bound = architecture.bind(weights.like(weights.flat[None]), kind.differentiates)
+        inputs = self._sample[torch.arange(rows) % len(self._sample)]
+        context, network = Context(1, rows, kind.training), Sequential(spare, layout)
+        with seeded("probe"), torch.enable_grad(), _unfused(), _Tally() as tally:
+            logits, _ = architecture.run(bound, inputs, context, network)
+            if kind.differentiates:
+                tally.flops = 0
+                if logits.requires_grad:
+                    leaves = [tensor for tensor in bound.tensors if tensor.requires_grad]
+                    torch.autograd.grad(logits.sum(), leaves, allow_unused=True)
+        return int(tally.flops)
+
+
+class _Tally(TorchDispatchMode):
+    """`FlopCounterMode` itself imports the compiler, which takes longer than a small run."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flops: int = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if formula := flop_registry.get(getattr(func, "overloadpacket", None)):
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        return result
+
+
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
+    """Fused recurrences and attention have no formula on some devices, and would count as free."""
+    with contextlib.ExitStack() as undo:
+        backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+        for backend in backends:
+            undo.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
+        undo.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield

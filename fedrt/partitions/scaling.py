@@ -1,0 +1,79 @@
+"""`data.scale=client`: a table's numbers, standardised by each client's own training rows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedrt.base.errors import InputError
+from fedrt.data.columns import width_of
+from fedrt.data.dataset import Dataset
+from fedrt.data.raw import Array
+from fedrt.partitions.groups import Groups, Ints
+from fedrt.partitions.partition import Listed, Partition
+
+
+def scale_by_client(dataset: Dataset, partition: Partition, test_apart: bool) -> Dataset:
+    """Rows that are no one client's are scaled among themselves, as `test_apart` has all tests."""
+    if "columns" not in dataset.transform:
+        raise InputError(
+            "data.scale=client standardises a table's columns, and this data is no table. "
+            "Remove it, or set data.mean and data.std."
+        )
+    trainers = holders = None
+    if isinstance(partition, Listed):
+        trainers = _owners(len(dataset.train), partition.train)
+        holders = _owners(len(dataset.train), partition.train, partition.validation)
+    if trainers is None or holders is None:
+        raise InputError(
+            "data.scale=client needs each row to have one client, and here clients share rows. "
+            "Use another partition, such as iid or dirichlet."
+        )
+    testers = None
+    if isinstance(partition, Listed) and isinstance(partition.test, Groups) and not test_apart:
+        testers = _owners(len(dataset.test), partition.test)
+    if testers is None:
+        testers = np.full(len(dataset.test), -1)
+
+    # Two more groups hold the training set's other rows, and the test set's.
+    others = partition.clients + (np.arange(len(holders) + len(testers)) >= len(holders))
+    groups = np.concatenate([holders, testers])
+    ownerless = (groups < 0) | np.isin(groups, list(partition.empty))
+    groups = np.where(ownerless, others, groups)
+    measured = ownerless | np.concatenate([trainers >= 0, np.zeros(len(testers), bool)])
+
+    def scaled(train: Array, test: Array, columns: Array) -> list[Array]:
+        both = np.concatenate([train, test])
+        flat = both.reshape(len(both), -1)
+        for column in np.flatnonzero(columns):
+            flat[:, column] = _standardised(flat[:, column], groups, measured)
+        return np.split(both.astype(np.float32), [len(train)])
+
+    train, test, plans = dataset.train, dataset.test, dataset.transform["columns"]
+    numeric = np.repeat(["scale" in plan for plan in plans], list(map(width_of, plans)))
+    inputs, labels = scaled(train.inputs, test.inputs, numeric), [train.labels, test.labels]
+    if "target" in dataset.transform:
+        labels = scaled(train.labels, test.labels, np.ones(dataset.outputs))
+    return replace(
+        dataset,
+        train=replace(train, inputs=inputs[0], labels=labels[0]),
+        test=replace(test, inputs=inputs[1], labels=labels[1]),
+    )
+
+
+def _owners(rows: int, *splits: object) -> Ints | None:
+    """Each row's client, or -1. None if some row has two."""
+    owners, listed = np.full(rows, -1), [own for own in splits if isinstance(own, Groups)]
+    for groups in listed:
+        owners[groups.rows] = groups.owners()
+    return owners if all((owners[own.rows] == own.owners()).all() for own in listed) else None
+
+
+def _standardised(values: Array, groups: Ints, measured: Array) -> Array:
+    def mean(of: Array) -> Array:
+        sums = np.bincount(groups, of * measured)
+        return np.asarray(sums / np.maximum(np.bincount(groups, measured), 1))[groups]
+
+    centre = mean(values)
+    spread = np.sqrt(mean((values - centre) ** 2))
+    # A constant column's deviation is rounding error, which must not be blown up.
+    return np.asarray((values - centre) / np.where(spread > 1e-12 * np.abs(centre), spread, 1))

@@ -1,0 +1,44 @@
+"""The version of configurations and run folders, and how older ones are brought up to it."""
+
+from typing import Any
+
+from fedrt.base.toml import Layer
+
+FORMAT_VERSION = 2
+
+_BY_LABEL = ("dirichlet", "dirichlet_client", "label_skew", "shards")
+_UNKNOWN_COSTS = {"client_flops": None, "server_flops": None}
+
+
+def first_defaults(settings: Layer) -> Layer:
+    """What format 1 took for granted for these parts: later keys, and defaults that changed."""
+    found: Layer = {"data.scale": "pooled", "data.text": "listed", "eval.validation": "own"}
+    if settings.get("partition.name") in _BY_LABEL:
+        found["partition.local_test"] = "by_class"
+    if settings.get("devices.name", "none") != "none":
+        found["devices.charge"] = "steps"
+    if settings.get("privacy.name") == "gaussian":
+        found |= {"privacy.seed": settings.get("seed", 0), "privacy.delta": 1e-5}
+    return found
+
+
+def migrate_settings(settings: Layer) -> Layer:
+    """Settings that name an older format keep the meaning that they had in it."""
+    if settings.get("format_version") != 1:
+        return settings
+    lacking = {key: own for key, own in first_defaults(settings).items() if key not in settings}
+    return settings | lacking | {"format_version": FORMAT_VERSION}
+
+
+def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
+    """A round of format 1 may lie in a later folder, once its run has been resumed."""
+    return record | {key: record.get(key) for key in _UNKNOWN_COSTS}
+
+
+def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
+    """What an older run did not record is unknown."""
+    if summary["format_version"] != 1:
+        return summary
+    lacking = ("personalization", "finetuning", "split_sha256", "chance_accuracy", "model_code")
+    noise = "public" if summary.get("delta") else None
+    return _UNKNOWN_COSTS | dict.fromkeys(lacking) | {"noise": noise} | summary

@@ -1,0 +1,137 @@
+"""A method's row over its seeds, and the rows of one setting."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fedrt.base.toml import Layer
+from fedrt.studies.failures import failure_of
+from fedrt.studies.figures import COST, MEASURES, Entry, Figures
+from fedrt.studies.keys import BASELINES
+from fedrt.studies.pairs import Difference, difference
+
+
+class Spread(NamedTuple):
+    mean: float
+    std: float
+    """The population's, as in FedZoo-Bench."""
+    seeds: int
+
+
+@dataclass(eq=False)
+class Row:
+    label: str
+    attempts: list[Entry]
+    """One a seed, whatever came of it."""
+    judged_by: str | None = None
+    """The figure in which a seed can collapse. A choice on validation data must not ask that."""
+    rank: int | None = None
+    difference: Difference | None = None
+    """From the setting's reference."""
+    departures: list[str] = field(default_factory=list)
+    """Its settings of the model and the split that most rows do not have."""
+
+    def __post_init__(self) -> None:
+        figure = self.judged_by
+        causes = {own: failure_of(own, figure) if figure else own.stopped for own in self.attempts}
+        self.failures = {entry: cause for entry, cause in causes.items() if cause}
+        self.entries = [entry for entry in self.attempts if entry not in self.failures]
+        self.figures: dict[Entry, Figures] = {
+            entry: dict(entry.figures) for entry in self.attempts if not entry.stopped
+        }
+
+    @property
+    def config(self) -> Layer:
+        return self.attempts[0].config
+
+    @property
+    def baseline(self) -> bool:
+        return self.config["algorithm.name"] in BASELINES
+
+    @property
+    def seeds(self) -> list[int]:
+        return [entry.seed for entry in self.attempts]
+
+    def by_seed(self, figure: str) -> dict[int, float]:
+        """Only where every seed that counts has it, since a mean of the lucky would mislead."""
+        # A method that learned nothing has still paid.
+        entries = self.entries or (list(self.figures) if figure in COST else [])
+        values = {e.seed: v for e in entries if (v := self.figures[e].get(figure)) is not None}
+        if self.judged_by and figure.startswith(("global", "personalized")):
+            collapsed = [bool(failure_of(entry, figure)) for entry in entries]
+            if any(collapsed) and not all(collapsed):
+                return {}
+        return values if len(values) == len(entries) else {}
+
+    def spread(self, figure: str) -> Spread | None:
+        if not (values := list(self.by_seed(figure).values())):
+            return None
+        return Spread(statistics.fmean(values), statistics.pstdev(values), len(values))
+
+
+@dataclass(frozen=True)
+class Search:
+    """The values that were tried for one row, each as a row of its own."""
+
+    method: str
+    figure: str
+    candidates: list[Row]
+    chosen: Row
+
+
+@dataclass
+class Setting:
+    label: str
+    rows: list[Row]
+    searches: list[Search]
+    reference: Row | None = None
+    """The row that the others are paired with."""
+    curve: str = "accuracy"
+    target: float | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Those with results."""
+        return [entry for row in self.rows for entry in row.figures]
+
+    @property
+    def by_class(self) -> bool:
+        return bool(self.usual("partition.local_test") == "by_class")
+
+    def usual(self, key: str) -> Any:
+        """The value that most rows have, or in a tie the reference."""
+        rows = sorted(self.rows, key=lambda row: row is not self.reference)
+        values = [row.config.get(key) for row in rows]
+        return max(values, key=values.count)
+
+    def rank(self, figure: str, reference: str) -> None:
+        """A row is behind those that the seeds show to be better, and all without a failure."""
+        better = MEASURES[figure].better
+        values = {row: own for row in self.rows if (own := row.by_seed(figure))}
+        scores = {row: better * statistics.fmean(own.values()) for row, own in values.items()}
+        self.rows.sort(
+            key=lambda r: (r.baseline, bool(r.failures), -scores.get(r, -math.inf), r.label)
+        )
+
+        def ahead(other: Row, row: Row) -> bool:
+            if bool(other.failures) != bool(row.failures):
+                return not other.failures
+            gap = difference(values[other], values[row])
+            # Rounding alone can put one a hair ahead under every seed.
+            return bool(gap and min(better * (end or 0) for end in (gap.low, gap.high)) > 1e-9)
+
+        rivals = [row for row in values if not row.baseline]
+        for row in rivals:
+            row.rank = 1 + sum(ahead(other, row) for other in rivals)
+        # Of a method's several variants, the best flatters the others least.
+        named = [row for row in self.rows if _plain(row.label) == _plain(reference)]
+        named += [row for row in self.rows if _plain(row.attempts[0].method) == _plain(reference)]
+        self.reference = named[0] if named else None
+        if self.reference in values:
+            for row, own in values.items():
+                row.difference = difference(own, values[named[0]])
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("-", "").replace(" ", "")
