@@ -143,7 +143,7 @@ def run_study(name: str, given: Axes, options: argparse.Namespace) -> int:
     broken = {}
     for run, cause in failures.items():
         folder = sweep.out / run
-        if records := collect.records_of_failure(folder, study.table, cause):
+        if records := collect.records_of_failure(folder, study.table):
             add(sweep.points[folder], records)
         else:
             broken[sweep.points[folder].label] = cause.splitlines()[-1].replace(str(folder), "RUN")

@@ -1,6 +1,5 @@
 """Boils a finished run down to the few figures that are committed."""
 
-import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ import fedrt
 from fedrt.base.toml import Layer
 from fedrt.launcher.prepare import load_job
 from fedrt.launcher.start import saved_layers
+from fedrt.results.stored import StoredRun
 from fedrt.studies.figures import Entry
-from fedrt.studies.keys import method_title
 from fedrt.studies.runs import read_run
 
 from .results import Record
@@ -22,21 +21,19 @@ ACCURACIES = ("global_accuracy", "personalized_accuracy", "fairness_std", "newco
 LEVELS = {"clients": "clients", "data_ratio": "partition.fraction", "alpha": "partition.alpha"}
 TEST_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 BYTES_A_PARAMETER = 4
-DIVERGED = re.compile(r"NaN or infinity in round (\d+)")
 
 
 def records_of(folder: Path, table: str) -> list[Record]:
     return [_rounded(_record(entry, table)) for entry in Entry.all_of(read_run(folder))]
 
 
-def records_of_failure(folder: Path, table: str, cause: str) -> list[Record]:
+def records_of_failure(folder: Path, table: str) -> list[Record]:
     """A run that diverges would do so again, so that is its result. Other failures have none."""
-    if not (found := DIVERGED.search(cause)):
+    if not StoredRun(folder).diverged:
         return []
-    config = read_run(folder).config
-    method = method_title(config["algorithm.name"])
-    methods = [method, f"{method}+FT"] if config.get("finetune.epochs") else [method]
-    return [_rounded(_case(own, config, table)) | {"diverged": int(found[1])} for own in methods]
+    run = read_run(folder)
+    cases = (_case(entry.method, entry.config, table) for entry in Entry.all_of(run))
+    return [_rounded(case) | {"diverged": run.diverged} for case in cases]
 
 
 def machine_of(folder: Path) -> str:

@@ -67,7 +67,7 @@ class Prometheus(Observer, Collector):
             counts = {
                 ("client_visits",): len(record["clients"]),
                 ("dropped_updates",): len(record.get("dropped", ())),
-                ("client_flops",): record["client_flops"],
+                ("client_flops",): record.get("client_flops"),
                 **{("traffic_bytes", kind): size for kind, size in record["bytes"].items()},
                 **{("phase_seconds", phase): seconds for phase, seconds in phases.items()},
             }

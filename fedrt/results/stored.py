@@ -18,6 +18,7 @@ from fedrt.results import versions
 from fedrt.results.files import unguard_cell
 
 DIVERGED = "diverged.json"
+_FAULTS = (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError, csv.Error)
 
 
 class Damaged(InputError):
@@ -83,7 +84,7 @@ class StoredRun:
             yield self.folder / name
         except Damaged:
             raise
-        except (OSError, ValueError, TypeError, LookupError, RecursionError, csv.Error) as error:
+        except _FAULTS as error:
             cause = _cause(error)
             raise Damaged(f"{self.folder / name} is not as fedrt wrote it: {cause}.") from error
 

@@ -153,8 +153,8 @@ class Coordinator:
         if activity.dropped:
             record["dropped"] = sorted(activity.dropped)
         if activity.sent and not server.private:
-            found, recent = outliers.find(activity.sent, self.store.recall(NORMS, []))
-            self.store.note(NORMS, recent)
+            found, memory = outliers.find(activity.sent, self.store.recall(NORMS))
+            self.store.note(NORMS, memory)
             record |= {"outliers": found} if found else {}
         if server.clock:
             record |= {"simulated_seconds": server.now, "discarded": sorted(activity.discarded)}

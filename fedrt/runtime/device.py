@@ -127,8 +127,13 @@ class SimulatedDevice(Device):
 
     def costs(self) -> dict[str, Any]:
         """Of all that the method has run on this device so far."""
-        flops, passes = self._engine.flops.of(self.effort), self.effort.passes
-        return {"flops": flops, "passes": passes, "seconds": self.effort.seconds}
+        flops = self._engine.flops.of(self.effort)
+        return {"flops": flops, "passes": self._passes, "seconds": self.effort.seconds}
+
+    @property
+    def _passes(self) -> float:
+        """For the clock, to which no step is less than a plain one."""
+        return max(self.effort.passes, self.steps)
 
     async def _charge_a_step(self, training: Training) -> float:
         """Only a step shows what a rule of its own runs, so one is tried and thrown away."""
@@ -136,13 +141,13 @@ class SimulatedDevice(Device):
             return 1
         trial = replace(training, local=training.local.replace(steps=1), effort=Effort())
         await wait_for(trial)
-        return trial.effort.passes or 1
+        return max(trial.effort.passes, 1)
 
     def _within_budget(self, training: Training, charge: float) -> Training:
         """A visit takes at least one step."""
         if self.budget is None:
             return training
-        spent = self.steps if self._site.job.charges_steps else self.effort.passes
+        spent = self.steps if self._site.job.charges_steps else self._passes
         fit = max(math.floor((self.budget - spent) / charge + 1e-9), 0 if self.steps else 1)
         return replace(training, local=training.local.replace(steps=min(training.steps, fit)))
 

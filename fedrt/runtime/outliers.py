@@ -9,8 +9,8 @@ from fedrt.plugin.messages import Upload
 from fedrt.plugin.weights import Weights
 
 FACTOR = 10
-# The usual size is the median over the round's uploads, filled up to this many with earlier ones.
-RECENT, FEWEST = 20, 3
+# A median needs so many uploads. Smaller rounds wait for the next ones.
+FEWEST = 3
 
 
 class Sent(NamedTuple):
@@ -25,17 +25,23 @@ def largest_norm(upload: Upload) -> float:
     return max((float(torch.dot(f, f)) ** 0.5 for f in flats if f.is_floating_point()), default=0)
 
 
-def find(sent: list[Sent], earlier: list[Any]) -> tuple[list[dict[str, int]], list[Sent]]:
-    """The round's outliers, and the uploads to remember for the next round."""
-    usual = [*(Sent(*own) for own in earlier), *sent][-max(RECENT, len(sent)) :]
-    found = []
-    if len(usual) >= FEWEST:
-        norm = statistics.median(own.norm for own in usual)
-        steps = max(statistics.median(own.steps for own in usual), 1)
-        # A client with more data takes more steps, and rightly goes further.
-        found = [
-            {"client": own.client, "times": round(min(own.norm / norm, 1e15))}
-            for own in sent
-            if own.norm > FACTOR * norm * max(own.steps / steps, 1)
-        ]
-    return found, usual[-RECENT:]
+def find(sent: list[Sent], memory: Any) -> tuple[list[dict[str, int]], Any]:
+    """The round's outliers, and what to remember for the next round.
+
+    The usual norm is the largest median so far: once most clients have converged, an ordinary
+    update is many times theirs.
+    """
+    usual, waiting = memory or (None, [])
+    recent = [*(Sent(*own) for own in waiting), *sent]
+    if len(recent) < FEWEST and not usual:
+        return [], (usual, recent)
+    _, norms, counts = zip(*recent, strict=True)
+    median = statistics.median(norms), max(statistics.median(counts), 1)
+    norm, steps = usual or median
+    # A client with more data takes more steps, and rightly goes further.
+    found = [
+        {"client": own.client, "times": round(min(own.norm / norm, 1e15))}
+        for own in sent
+        if own.norm > FACTOR * norm * max(own.steps / steps, 1)
+    ]
+    return found, (usual, recent) if len(recent) < FEWEST else (max((norm, steps), median), [])

@@ -49,6 +49,8 @@ def some(names: Iterable[str], separator: str = ", ") -> str:
 
 def _warnings(setting: Setting, comparison: Comparison) -> Iterator[str]:
     for row in setting.rows:
+        if row.departures:
+            yield f"{row.label} has another model or split: {', '.join(row.departures)}."
         if failed := [f"seed {entry.seed} {cause}" for entry, cause in row.failures.items()]:
             count = f"{len(failed)} of {counted(len(row.attempts), 'seed')}"
             yield f"{row.label} failed under {count}: {some(failed, '; ').rstrip('.')}."

@@ -19,8 +19,6 @@ RECOMMENDED: dict[str, dict[Approach, tuple[float, float]]] = {
 POPULATIONS = {"dirichlet": (20, 100), "label_skew": (20, 100, 500)}
 EPOCHS = (1, 5, 10, 20)
 SAMPLE_RATES = (0.1, 0.4)
-# Not the paper's: docs/studies.md has the runs.
-OWN_MIX_ALPHA = 1.0
 
 
 @dataclass(frozen=True)
@@ -95,12 +93,11 @@ def look_up(situation: Situation) -> Advice:
     outside = _outside(situation, recommended)
     # Under label skew a client holds its classes about equally, so the two tests nearly agree.
     if partition == "dirichlet" and situation.local_test != "by_class":
-        approach = "personalized" if level <= OWN_MIX_ALPHA else None
-        reasons.append(
-            "But they test a client on all its classes alike. This run tests it on the mix that it "
-            f"trains on, where fine-tuning beat FedAvg up to an alpha of {OWN_MIX_ALPHA:g} in our "
-            "own runs."
-        )
+        approach = "personalized" if level <= high else None
+        reasons[1:] = [
+            "The paper tests a client on all its classes alike. This run tests it on the mix that "
+            "it trains on, which moves the threshold up, by how much the tables cannot say."
+        ]
         outside.append(f"They have partition.local_test=by_class, not {situation.local_test}.")
     return Advice(approach, tuple(reasons), tuple(outside))
 

@@ -19,7 +19,7 @@ from fedrt.studies.formats import MARK, Section
 from fedrt.studies.keys import counted
 from fedrt.studies.manifest import Manifest
 from fedrt.studies.rows import Row
-from fedrt.studies.runs import find_runs, keeps_secret, read_run
+from fedrt.studies.runs import Run, find_runs, keeps_secret, read_run
 
 if TYPE_CHECKING:
     from fedrt.studies.plots import Plot
@@ -258,19 +258,22 @@ def _read(paths: Sequence[Path], sweeps: dict[Path, Manifest]) -> tuple[list[Ent
         for name, cause in sweep.failures.items()
         if cause.strip()
     }
-    entries: list[Entry] = []
-    damaged, failed, unfinished, absent = [], [], [], []
+    runs: dict[Path, Run] = {}
+    damaged: dict[Path, str] = {}
     for path in paths:
         try:
-            run = read_run(path) if (path / "config.toml").exists() else None
+            runs |= {path: read_run(path)} if (path / "config.toml").exists() else {}
         except (Damaged, PermissionError) as error:
-            damaged.append(str(error))
-            continue
+            damaged[path] = str(error)
+    working = {run.config["algorithm.name"] for run in runs.values() if run.summary}
+    entries, failed, unfinished, absent = list[Entry](), [], [], []
+    for path in (own for own in paths if own not in damaged):
+        run = runs.get(path)
         if run and run.summary:
             entries += Entry.all_of(run)
         elif run and run.diverged:
             entries += Entry.all_of(run, f"diverged in round {run.diverged}")
-        elif run and path in failures:
+        elif run and path in failures and run.config["algorithm.name"] in working:
             entries += Entry.all_of(run, f"stopped with: {failures[path]}")
         elif path in failures:
             failed.append(f"{path}: {failures[path]}")
@@ -280,7 +283,7 @@ def _read(paths: Sequence[Path], sweeps: dict[Path, Manifest]) -> tuple[list[Ent
         else:
             absent.append(path)
     omissions = {
-        f"Left out as unreadable: {audit.some(damaged, ' ')}": damaged,
+        f"Left out as unreadable: {audit.some(damaged.values(), ' ')}": damaged,
         f"Left out as failed: {audit.some(failed, ' ')}": failed,
         f"Left out as unfinished: {audit.some(unfinished)}. Use fedrt resume.": unfinished,
         f"The sweep has yet to start {counted(len(absent), 'run')}.": absent,

@@ -146,7 +146,8 @@ def test_a_host_that_differs_is_refused_with_every_difference_named(cluster):
         (said,) = job.messages
         assert said.startswith("fedrt: Rank 2 on ")
         assert said.endswith(
-            f" in the data, the code in plugin.py, the version of fedrt (0.0.1, not "
+            f" in the data, the split among the clients, the code in plugin.py, "
+            "the version of fedrt (0.0.1, not "
             f"{fedrt.__version__}), seed (7, not 0). Give every host the same."
         )
     assert not (hosts.folders[0] / "runs").exists()
@@ -165,3 +166,12 @@ def test_one_host_s_refusal_is_heard_on_every_host(cluster, lacking):
         assert job.wait() != 0
         (said,) = job.messages
         assert lacking in said
+
+
+@pytest.mark.parametrize("secrets", [("", ""), ("sesame", ""), ("", "sesame")])
+def test_several_hosts_need_a_secret(cluster, secrets):
+    hosts = cluster(2)
+    jobs = [hosts.start(n, 1, "run", "job.toml", static=True, secret=secrets[n]) for n in (0, 1)]
+    assert 0 not in [job.wait() for job in jobs]
+    assert "export FEDRT_SECRET=" in jobs[secrets.index("")].messages[0]
+    assert not (hosts.folders[0] / "runs").exists()

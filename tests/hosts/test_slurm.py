@@ -1,6 +1,8 @@
 import os
 import subprocess
 
+import pytest
+
 from tests.hosts.jobs import FORKED, MODULE, ROOT, free_port, summary, torchrun
 
 STAND_INS = {
@@ -9,10 +11,10 @@ STAND_INS = {
 }
 
 
-def submit(host, *words):
+def submit(host, *words, stand_ins=STAND_INS, **variables):
     """The secret and the arguments that the script gives to torchrun on each node."""
     (host / "bin").mkdir(exist_ok=True)
-    for name, body in STAND_INS.items():
+    for name, body in stand_ins.items():
         (host / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
         (host / "bin" / name).chmod(0o755)
     environment = {
@@ -23,6 +25,7 @@ def submit(host, *words):
         "SLURM_CPUS_PER_TASK": "1",
         "RANKS_PER_NODE": "1",
         "PORT": str(free_port()),
+        **variables,
     }
     script = ["bash", ROOT / "examples" / "slurm.sh", *words]
     secret, *command = subprocess.check_output(
@@ -44,3 +47,22 @@ def test_the_script_starts_one_job_on_all_nodes_and_resumes_when_requeued(launch
     again, arguments = submit(host, "job.toml")
     assert again != secret
     assert arguments[-2:] == ["resume", "runs/slurm-77"]
+
+
+def test_a_requeued_job_needs_its_folder_and_keeps_its_log(host):
+    assert "#SBATCH --open-mode=append" in (ROOT / "examples" / "slurm.sh").read_text()
+    with pytest.raises(subprocess.CalledProcessError):
+        submit(host, "job.toml", SLURM_RESTART_COUNT="1")
+    # A first attempt that was cut off before it wrote anything.
+    first = submit(host, "job.toml")[1]
+    assert submit(host, "job.toml", SLURM_RESTART_COUNT="1")[1][-3:] == first[-3:]
+
+
+def test_the_warning_before_the_time_limit_requeues_the_job(host):
+    stand_ins = {
+        "scontrol": 'echo "$@" | tee -a calls',
+        "srun": "kill -USR1 $PPID; until grep -q requeue calls; do sleep 0.1; done",
+    }
+    with pytest.raises(subprocess.CalledProcessError):
+        submit(host, "job.toml", stand_ins=stand_ins)
+    assert (host / "calls").read_text().splitlines()[-1] == "requeue 77"

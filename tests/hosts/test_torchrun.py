@@ -38,6 +38,18 @@ def test_a_restarted_job_finds_its_folder_and_reaches_the_unbroken_state(
     assert [seat["trains"] for seat in summary(folder)["placement"]["seats"]] == [False, True, True]
 
 
+def test_a_restart_that_finds_no_folder_does_not_start_anew(launch, host):
+    (host / "hold-client-2").touch()
+    job = launch(on_one_host(2, "run", "job.toml", "out=run", options=["--max-restarts=1"]), host)
+    ranks = job.reach("client-2")
+    (host / "run").rename(host / "elsewhere")
+    ranks[1].kill()
+    (host / "hold-client-2").unlink()
+    assert job.wait() != 0
+    assert "does not find the run in run on " in job.messages[-1]
+    assert not (host / "run").exists()
+
+
 def test_a_later_launch_with_the_same_run_id_starts_its_own_folder(launch, host, unbroken):
     for _ in range(2):
         job = launch(on_one_host(1, "run", "job.toml", options=["--rdzv-id=same"]), host)

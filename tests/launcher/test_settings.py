@@ -55,7 +55,7 @@ def test_a_file_saved_on_windows_gives_the_same_model(train, tmp_path, form):
         ("x = " + "[" * 5000, "nested too deep"),
         ("a." * 5000 + "b = 1", "nested too deep"),
         ("#" * 2**20 + "\n", "past 1,048,576 bytes"),
-        ("format_version = 2", "Upgrade fedrt"),
+        ("format_version = 3", "Upgrade fedrt"),
         (" \n", "is empty"),
         ("rounds =\xa05", "non-breaking space"),
         ("```toml\nrounds = 5\n```", "Delete the lines with"),
@@ -121,7 +121,7 @@ def test_a_saved_configuration_reads_back_the_same(tmp_path, words):
     config = from_words(*words.split())
     RunFolder(tmp_path).write_config(config)
     assert from_words(str(tmp_path / "config.toml")).model_dump() == config.model_dump()
-    assert tomllib.loads((tmp_path / "config.toml").read_text())["format_version"] == 1
+    assert tomllib.loads((tmp_path / "config.toml").read_text())["format_version"] == 2
 
 
 KEYS = [

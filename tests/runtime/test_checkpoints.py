@@ -173,3 +173,31 @@ def test_an_extended_run_averages_the_rounds_that_an_unbroken_one_tests(train):
     extended = fedrt.resume(train(rounds=2, **settings).folder, rounds=3, quiet=True)
     first, second, third = (record["accuracy"] for record in extended.rounds)
     assert first != (second + third) / 2 == extended.summary["global_accuracy"]
+
+
+def stored(tmp_path, name):
+    return fedrt.load(shutil.copytree(Path(__file__).parent / "formats" / name, tmp_path / "old"))
+
+
+def test_a_run_of_format_1_keeps_its_settings_and_its_costs_stay_unknown(tmp_path):
+    old = stored(tmp_path, "v1-clock")
+    assert old.summary["client_flops"] is old.summary["split_sha256"] is None
+    first, second = (record["simulated_seconds"] for record in old.rounds)
+    longer = fedrt.resume(old.folder, rounds=3, quiet=True)
+    assert longer.config["partition"]["local_test"] == "by_class"
+    assert longer.rounds[2]["simulated_seconds"] - second == pytest.approx(first)
+    assert [bool(record["client_flops"]) for record in longer.rounds] == [False, False, True]
+    assert longer.summary["client_flops"] is None
+
+
+def test_a_private_run_of_format_1_becomes_a_simulation_with_the_same_noise(tmp_path):
+    old = stored(tmp_path, "v1-private")
+    assert (old.config["privacy"]["seed"], old.summary["noise"]) == (5, "public")
+    again = fedrt.run(old.folder / "config.toml", out=tmp_path / "again", quiet=True)
+    torch.testing.assert_close(again.model().state_dict(), old.model().state_dict())
+
+
+def test_downloads_in_flight_in_format_1_are_booked_when_they_are_answered(tmp_path):
+    longer = fedrt.resume(stored(tmp_path, "v1-asynchronous").folder, rounds=9, quiet=True)
+    fresh = fedrt.run(longer.folder / "config.toml", out=tmp_path / "fresh", quiet=True)
+    assert longer.summary["bytes"]["payload_down"] == fresh.summary["bytes"]["payload_down"]

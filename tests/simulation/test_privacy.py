@@ -36,7 +36,7 @@ def test_updates_are_clipped_count_alike_and_divide_by_the_expected_cohort(train
 
 
 def test_every_coordinate_shows_the_stated_noise_even_in_an_empty_round(train):
-    privacy = {"name": "gaussian", "clip": 0.5, "noise_multiplier": 3}
+    privacy = {"name": "gaussian", "clip": 0.5, "noise_multiplier": 3, "seed": 0}
     settings = constant_clients(*[1] * 8) | {
         "model": lambda: Vector(16),
         "rounds": 300,
@@ -56,7 +56,7 @@ def test_every_coordinate_shows_the_stated_noise_even_in_an_empty_round(train):
 
 
 def test_a_target_epsilon_sets_the_noise_and_is_pinned(train):
-    privacy = {"name": "gaussian", "epsilon": 2, "delta": 1e-3}
+    privacy = {"name": "gaussian", "epsilon": 2, "delta": 1e-3, "seed": 4}
     result = train(privacy=privacy, **constant_clients(1, 1) | {"rounds": 3})
     noise = result.config["privacy"]["noise_multiplier"]
     assert 1.99 < epsilon(1, noise, 3, 1e-3) == result.summary["epsilon"] <= 2

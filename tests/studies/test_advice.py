@@ -120,3 +120,24 @@ def test_it_measures_on_a_users_own_data(fedrt_command, tmp_path):
     status, out, _ = fedrt_command("advise", *words, "measure=true", "workers=0", "quiet=true")
     assert (status, out.splitlines()[0]) == (0, "This setting rewards personalized methods.")
     assert len(fedrt.report("runs/advise").runs) == 9
+
+
+@pytest.mark.parametrize(
+    ("rule", "alpha", "approach"),
+    [
+        ("by_class", 0.8, "global"),
+        ("matched", 0.8, None),
+        ("matched", 0.3, "personalized"),
+        ("whole", 0.1, "global"),
+    ],
+)
+def test_the_tables_answer_for_the_runs_own_test_mix(rule, alpha, approach):
+    partition = {"name": "dirichlet", "alpha": alpha, "local_test": rule}
+    assert fedrt.advise("pfl1", partition=partition, local={"epochs": 1}).approach == approach
+
+
+@pytest.mark.parametrize(("rule", "approach"), [("matched", "personalized"), ("whole", "global")])
+def test_measuring_answers_for_the_runs_own_test_mix(tmp_path, rule, approach):
+    partition = {"name": "dirichlet", "alpha": 0.1, "local_test": rule}
+    settings = {"model": "linear", "rounds": 3, "workers": 0, "quiet": True, "out": tmp_path}
+    assert fedrt.advise(measure=True, partition=partition, **settings).approach == approach

@@ -83,7 +83,7 @@ def test_latex_is_escaped(report):
         r"=\textless{}img src=x\textgreater{}{[}red{]}\$\textbackslash{}x\_\$\textbar{}"
         r"{*}a{*}\&\% {[}2J"
     )
-    assert rf"{name} & 1 & 1 & 70.00 & \textbf{{50.00}} & 10.00 & \textbf{{40.00}} \\" in text
+    assert rf"{name} & 1 & =1 & 70.00 & 50.00 & 10.00 & \textbf{{40.00}} \\" in text
     assert text.isascii()
 
 

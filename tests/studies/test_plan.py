@@ -1,4 +1,5 @@
 import codecs
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,10 +10,12 @@ from fedrt.studies.grid import SWEEPS, Grid, split_values
 from fedrt.studies.plan import plan
 from fedrt.studies.running import Sweep
 
+NOWHERE = Path("no such folder")
+
 
 def configs(*words, source=None):
     axes = {key: split_values(key, value) for key, value in (w.split("=", 1) for w in words)}
-    return [point.config for point in plan(Grid.of(source, axes))]
+    return [point.config for point in plan(Grid.of(source, axes), NOWHERE).points]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +84,7 @@ def test_a_fine_tuned_run_stands_for_its_base_run():
 
 def test_workers_tell_runs_apart_only_as_an_axis():
     def digests(values):
-        return [point.digest() for point in plan(Grid.of(None, {"workers": values}))]
+        return [own.digest() for own in plan(Grid.of(None, {"workers": values}), NOWHERE).points]
 
     assert digests([0]) == digests([2])
     assert len(set(digests([0, 2]))) == 2
@@ -144,7 +147,7 @@ def test_bad_files_are_refused(tmp_path, text, message):
 
 def test_objects_that_share_a_name_are_refused():
     with pytest.raises(InputError, match="same name"):
-        plan(Grid.of(None, {"loss": [lambda a, b: a, lambda a, b: b]}))
+        plan(Grid.of(None, {"loss": [lambda a, b: a, lambda a, b: b]}), NOWHERE)
 
 
 # Runs under one seed, counted by hand from the papers' grids.

@@ -3,8 +3,6 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import fedrt
 from fedrt.studies.comparison import average_ranks
@@ -55,11 +53,12 @@ def test_a_target_that_some_seed_misses_has_no_mean(make_run, runs):
     assert rows(runs)["FedAvg"]["target"] == 67
 
 
-def test_ranks_follow_fedbench(make_run, runs):
+def test_ranks_that_every_seed_agrees_on_follow_fedbench(make_run, runs):
     scores = {"ditto": (80, 50), "apfl": (80, 70), "fedavg": (60, 60), "local": (99, 99)}
     for method, both in scores.items():
         for alpha, score in zip((0.1, 0.5), both, strict=True):
-            make_run(method, clients=(score, score), partition__alpha=alpha)
+            for seed in range(2):
+                make_run(method, seed, clients=(score + seed, score), partition__alpha=alpha)
     found = [
         (r["setting"], r["method"], r["rank"], r["average_rank"]) for r in fedrt.report(runs).rows
     ]
@@ -80,19 +79,18 @@ def test_average_ranks_round_half_up_and_need_every_setting():
     assert average_ranks(columns) == {"a": 1.3}
 
 
-@given(st.dictionaries(st.text(max_size=2), st.integers(0, 4), min_size=1))
-def test_a_rank_is_the_first_place_of_its_score(scores):
-    ordered = sorted(scores.values(), reverse=True)
-    assert ranks(scores) == {name: ordered.index(score) + 1 for name, score in scores.items()}
-
-
 def test_global_methods_are_ranked_by_global_accuracy(make_run, runs):
-    make_run("fedavg", clients=(90, 90), curve=(10,))
-    make_run("fedprox", clients=(20, 20), curve=(50,))
-    assert rows(runs)["FedProx"]["rank"] == 1
-    assert rows(runs, metric="personalized")["FedAvg"]["rank"] == 1
-    make_run("ditto", clients=(5, 5), curve=(99,))
-    assert rows(runs)["FedAvg"]["rank"] == 1
+    def order(**options):
+        return [(name, row["rank"]) for name, row in rows(runs, **options).items()]
+
+    for seed in range(2):
+        make_run("fedavg", seed, clients=(90, 90), curve=(20,))
+        make_run("fedprox", seed, clients=(20, 20), curve=(50,))
+    assert order() == [("FedProx", 1), ("FedAvg", 2)]
+    assert order(metric="personalized") == [("FedAvg", 1), ("FedProx", 2)]
+    for seed in range(2):
+        make_run("ditto", seed, clients=(15, 15), curve=(99,))
+    assert order() == [("FedAvg", 1), ("FedProx", 2), ("Ditto", 3)]
 
 
 def test_a_fine_tuned_run_gives_two_rows(make_run, runs):
@@ -136,15 +134,14 @@ def test_comparable_runs_get_no_warning(make_run, runs):
     [
         ({}, "Under three seeds, so a difference may be chance: Ditto, FedAvg."),
         ({"seed": 1}, "different seeds"),
-        ({"partition__alpha": 0.5}, "Not comparable in partition.alpha"),
         ({"local__batch_size": 5}, "Not comparable in local.batch_size"),
-        ({"summary": {"identity": {"data": "b"}}}, "read different data"),
+        ({"summary": {"identity": {"data": "b"}}}, "met other data"),
         ({"workers": 4}, "Seconds are not comparable"),
         ({"summary": {"versions": {"torch": "1"}}}, "different versions"),
         ({"finished": False}, "(3 of 3 rounds)"),
         ({"method": "fedavg"}, "Left out as repeats"),
         ({"method": "fedavg", "local__lr": 0.5}, "Add select=local.lr"),
-        ({"summary": {"format_version": 2}}, "a later fedrt"),
+        ({"summary": {"format_version": 3}}, "a later fedrt"),
     ],
 )
 def test_warnings(make_run, runs, second, warning):
@@ -219,7 +216,7 @@ def test_the_checklist_is_filled_in(make_run, runs):
     for line in (
         "| The setting rewards global methods | no | This setting rewards personalized methods. |",
         "| Sample rate (C) | yes | 0.1, or 10 clients a round |",
-        "| Partition and level | yes | dirichlet, alpha=0.1 |",
+        "| Partition and level | yes | dirichlet, alpha=0.1, local_test=by_class |",
         "as the mean of the last 1 round",
         r"| Preprocessing | yes | divide_by 255, mean \[0.5\] |",
         "| At least three runs | no |",

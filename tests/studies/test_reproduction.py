@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from fedrt import InputError
-from fedrt.studies.comparison import average_ranks, ranks
+from fedrt.studies.comparison import average_ranks
 
 ROOT = Path(__file__).parents[2]
 
@@ -63,7 +63,7 @@ def test_the_rank_rule_gives_all_98_published_ranks(tool):
                     column = columns.setdefault((cell["preset"], cell["level"]), {})
                     column[cell["method"]] = cell["personalized_accuracy"]
             assert (
-                average_ranks(list(map(ranks, columns.values())))[row["method"]]
+                average_ranks(list(map(tool.claims.ranks, columns.values())))[row["method"]]
                 == row["average_rank"]
             )
             checked += 1

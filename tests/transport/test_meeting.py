@@ -1,5 +1,7 @@
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -8,6 +10,7 @@ import torch.distributed as dist
 from fedrt.base.errors import InputError, RunError
 from fedrt.transport import meeting as module
 from fedrt.transport.meeting import Abandoned, Meeting, address_toward, use_interface_of
+from fedrt.transport.signing import SignedStore
 
 
 @pytest.fixture(autouse=True)
@@ -43,15 +46,37 @@ def test_a_new_attempt_sees_nothing_of_a_dead_one():
     assert first.read("key", 1) == "new"
 
 
-@pytest.mark.parametrize("other", ["Sesame", ""])
-def test_a_wrong_secret_is_refused_both_ways(other):
-    meetings = meet(dist.HashStore(), "sesame", other)
-    for own in meetings:
-        own.post("key", "public")
-    for own in meetings:
-        with pytest.raises(InputError, match="does not hold the same FEDRT_SECRET") as caught:
-            own.read("key", 1 - own.rank)
-        assert "sesame" not in str(caught.value).lower()
+@pytest.mark.parametrize("secrets", [("sesame", "Sesame"), ("sesame", ""), ("", "sesame")])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_wrong_secret_is_refused_both_ways(secrets, rank):
+    store = dist.HashStore()
+    with ThreadPoolExecutor(2) as threads:
+        joining = [threads.submit(Meeting, store, own, 2, secrets[own]) for own in range(2)]
+    with pytest.raises(InputError, match="does not hold the same FEDRT_SECRET") as caught:
+        joining[rank].result()
+    assert "sesame" not in str(caught.value).lower()
+
+
+def test_on_one_host_the_ranks_make_a_secret_and_leave_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    store = dist.HashStore()
+    first, second = meet(store, "", "")
+    second.post("key", "public")
+    assert first.read("key", 1) == "public"
+    assert not list(tmp_path.iterdir())
+    # What a rank signs who knows the attempt, and takes the secret to be empty.
+    (attempt,) = {key.split("/")[1] for key in store.list_keys() if "/here/" in key}
+    SignedStore(store, attempt, "").set("key/1", '"other"')
+    with pytest.raises(InputError, match="stranger"):
+        first.read("key", 1)
+
+
+def test_a_secret_that_others_can_read_is_not_taken(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with module._handing_out("attempt") as secret:
+        assert module._handed_out("attempt") == secret
+        next(tmp_path.iterdir()).chmod(0o644)
+        assert module._handed_out("attempt") != secret
 
 
 def test_a_value_holds_only_as_it_was_posted_and_where():
@@ -62,15 +87,27 @@ def test_a_value_holds_only_as_it_was_posted_and_where():
         own.post("key", "public")
     second.post("other", "public")
     for entry in (
-        second.store.get("key/1").replace(b"public", b"edited"),
-        earlier.store.get("key/1"),
-        third.store.get("key/2"),
-        second.store.get("other/1"),
+        second.store.open.get("key/1").replace(b"public", b"edited"),
+        earlier.store.open.get("key/1"),
+        third.store.open.get("key/2"),
+        second.store.open.get("other/1"),
         b"\xff" * 80,
     ):
-        first.store.set("key/1", entry)
+        first.store.open.set("key/1", entry)
         with pytest.raises(InputError, match="FEDRT_SECRET"):
             first.read("key", 1)
+
+
+@pytest.mark.parametrize("secret", ["sesame", "another"])
+def test_gloo_takes_only_signed_addresses(secret, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = dist.HashStore()
+    views = [SignedStore(store, "attempt", own) for own in ("sesame", secret)]
+    with ThreadPoolExecutor(2) as threads:
+        patience = timedelta(seconds=5)
+        groups = [threads.submit(dist.ProcessGroupGloo, views[r], r, 2, patience) for r in (0, 1)]
+    refused = ["FEDRT_SECRET" in str(group.exception()) for group in groups]
+    assert refused == [secret != "sesame"] * 2
 
 
 @pytest.mark.parametrize(
