@@ -15,9 +15,8 @@ from fedrt.results.stored import StoredRun
 from fedrt.studies.figures import Entry
 from fedrt.studies.runs import read_run
 
-from .results import Record
+from .results import ACCURACIES, Record
 
-ACCURACIES = ("global_accuracy", "personalized_accuracy", "fairness_std", "newcomer_accuracy")
 LEVELS = {"clients": "clients", "data_ratio": "partition.fraction", "alpha": "partition.alpha"}
 TEST_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 BYTES_A_PARAMETER = 4

@@ -54,9 +54,9 @@ follow their own papers. "As its code" gives the result with the options that mi
 code where that departs from them; a figure without a spread is from one seed.
 
 **FedZoo-Bench's settings are near the edge of stability.** Now and then one client's SGD blows up.
-If its weights reach NaN, the run stops, and is shown as diverged and left out of the mean. If they
-stay finite, they can kill the global model, and that run stays in the mean. No such run was
-replaced. In the two blow-ups that we replayed, a plain PyTorch loop also blew up from the same
+If its weights reach NaN, the run stops. If they stay finite, they can kill the global model. Either
+run is shown as diverged and is in no mean, and none was replaced.
+In the two blow-ups that we replayed, a plain PyTorch loop also blew up from the same
 weights. The published spreads show no such runs, and we do not know why."""
 
 

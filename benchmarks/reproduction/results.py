@@ -15,6 +15,7 @@ from fedrt.base.errors import InputError
 from fedrt.results.files import atomic
 
 FORMAT_VERSION = 1
+ACCURACIES = ("global_accuracy", "personalized_accuracy", "fairness_std", "newcomer_accuracy")
 Record = dict[str, Any]
 
 
@@ -95,4 +96,16 @@ def read_all(folder: Path) -> list[dict[str, Any]]:
 def pooled(studies: Iterable[dict[str, Any]]) -> Results:
     """Each record with what its study says of all of its records."""
     shared = ("study", "table", "preset", "scale", "variant")
-    return Results([{k: own[k] for k in shared} | r for own in studies for r in own["records"]])
+    records = [{k: own[k] for k in shared} | r for own in studies for r in own["records"]]
+    dead = {own["run"] for own in records if own["scale"] == "full" and _at_chance(own)}
+    return Results([_as_diverged(own) if own.get("run") in dead else own for own in records])
+
+
+def _at_chance(record: Record) -> bool:
+    """A dead network scores exactly one class's share of CIFAR-10's or CIFAR-100's test set."""
+    return "run" in record and record.get("global_accuracy") in (10.0, 1.0)
+
+
+def _as_diverged(record: Record) -> Record:
+    """A run whose global model died is in no mean, before or after fine-tuning."""
+    return {key: own for key, own in record.items() if key not in ACCURACIES} | {"diverged": True}

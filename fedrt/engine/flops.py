@@ -30,28 +30,31 @@ class Flops:
 
     def _of_pass(self, kind: Pass, rows: int) -> int:
         """Where each row adds the same, three small batches stand for all larger ones."""
-        two, three, four = (self._measured(kind, few) for few in (2, 3, 4))
+        two, three, four = self._measured(kind, 2, 3, 4)
         if three - two == four - three:
             return two + (rows - 2) * (three - two)
-        return self._measured(kind, rows)
+        return self._measured(kind, rows)[0]
 
-    def _measure(self, kind: Pass, rows: int) -> int:
+    def _measure(self, kind: Pass, *sizes: int) -> list[int]:
         architecture = self._architecture(kind.architecture)
         module, layout = architecture.module, architecture.layout
         # A pass may change the module's buffers and attributes, so it runs on a copy.
         spare = copy.deepcopy(module, {id(own): own for own in module.parameters()})
         weights = Weights.of(module, layout)
         bound = architecture.bind(weights.like(weights.flat[None]), kind.differentiates)
-        inputs = self._sample[torch.arange(rows) % len(self._sample)]
-        context, network = Context(1, rows, kind.training), Sequential(spare, layout)
-        with seeded("probe"), torch.enable_grad(), _unfused(), _Tally() as tally:
-            logits, _ = architecture.run(bound, inputs, context, network)
-            if kind.differentiates:
-                tally.flops = 0
-                if logits.requires_grad:
-                    leaves = [tensor for tensor in bound.tensors if tensor.requires_grad]
-                    torch.autograd.grad(logits.sum(), leaves, allow_unused=True)
-        return int(tally.flops)
+        leaves = [tensor for tensor in bound.tensors if tensor.requires_grad]
+        network, counts = Sequential(spare, layout), []
+        with seeded("probe"), torch.enable_grad(), _unfused():
+            for rows in sizes:
+                inputs = self._sample[torch.arange(rows) % len(self._sample)]
+                with _Tally() as forward:
+                    context = Context(1, rows, kind.training)
+                    logits, _ = architecture.run(bound, inputs, context, network)
+                with _Tally() as backward:
+                    if leaves and logits.requires_grad:
+                        torch.autograd.grad(logits.sum(), leaves, allow_unused=True)
+                counts.append(backward.flops if kind.differentiates else forward.flops)
+        return counts
 
 
 class _Tally(TorchDispatchMode):

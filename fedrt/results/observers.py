@@ -137,11 +137,12 @@ class Progress(Observer):
         losses = figures(final_loss="global {:.4g}", personalized_loss="personalized {:.4g}")
         traffic, seconds = summary.get("bytes", {}), summary.get("seconds", {})
         sizes = ", ".join(f"{k.replace('_', ' ')} {decimal(v)}" for k, v in traffic.items() if v)
+        flops = {"clients": summary.get("client_flops"), "server": summary.get("server_flops")}
         lines = {
             "accuracy" if accuracies else "loss": accuracies or losses,
             "clients without test rows": summary.get("clients", {}).get("without_test_data"),
             "traffic": sizes or (traffic and "none"),
-            "flops": figures(client_flops="clients {:.3g}", server_flops="server {:.3g}"),
+            "flops": ", ".join(f"{who} {own:.3g}" for who, own in flops.items() if own),
             "seconds": ", ".join(f"{name} {value:.2f}" for name, value in seconds.items()),
             "simulated seconds": figures(simulated_seconds="{:,.1f}"),
             "privacy": summary["noise"] and _guarantee(summary),

@@ -1,5 +1,7 @@
 """Tells a seed that diverged, or collapsed to chance, from one that learned."""
 
+from collections.abc import Sequence
+
 from fedrt.studies.figures import Entry
 from fedrt.studies.runs import Client
 
@@ -7,13 +9,26 @@ from fedrt.studies.runs import Client
 ABOVE, BELOW = 0.02, 0.1
 
 
-def failure_of(entry: Entry, figure: str) -> str | None:
-    """Why this seed cannot count toward a mean of `figure`, if it cannot."""
-    if entry.stopped:
-        return entry.stopped
+def failures_among(entries: Sequence[Entry], figure: str) -> dict[Entry, str]:
+    """Those of one row's seeds that cannot count toward a mean, each with the reason."""
+    finished = [entry for entry in entries if not entry.stopped]
+    ranking, other = ([find(e) for e in finished] for find in (_global_failure, _personal_failure))
+    if not figure.startswith("global") and any(map(_personalizes, finished)):
+        ranking, other = other, ranking
+    # The model that does not rank counts too, unless it is of no use under any seed.
+    causes = [
+        first or (not all(other) and second) for first, second in zip(ranking, other, strict=True)
+    ]
+    found = dict(zip(finished, causes, strict=True))
+    return {entry: cause for entry in entries if (cause := entry.stopped or found[entry])}
+
+
+def _personalizes(entry: Entry) -> bool:
+    return entry.tuned or entry.summary.personalizes
+
+
+def _global_failure(entry: Entry) -> str | None:
     summary = entry.summary
-    if not figure.startswith("global") and (entry.tuned or summary.personalizes):
-        return _personal_failure(entry)
     tested = any(record.test_loss is not None for record in entry.run.rounds)
     if tested and summary.final_loss is None:
         return "diverged to a loss that is not finite"
@@ -21,6 +36,8 @@ def failure_of(entry: Entry, figure: str) -> str | None:
 
 
 def _personal_failure(entry: Entry) -> str | None:
+    if not _personalizes(entry):
+        return None
     tested = [client for client in entry.run.clients if client.test_size and not client.newcomer]
     if 0 < len(entry.scores("loss")) < len(tested):
         return "diverged to a loss that is not finite"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedrt.base.toml import Layer
-from fedrt.studies.failures import failure_of
+from fedrt.studies.failures import failures_among
 from fedrt.studies.figures import COST, MEASURES, Entry, Figures
 from fedrt.studies.keys import BASELINES
 from fedrt.studies.pairs import Difference, difference
@@ -33,9 +33,9 @@ class Row:
     """Its settings of the model and the split that most rows do not have."""
 
     def __post_init__(self) -> None:
-        figure = self.judged_by
-        causes = {own: failure_of(own, figure) if figure else own.stopped for own in self.attempts}
-        self.failures = {entry: cause for entry, cause in causes.items() if cause}
+        self.failures = {entry: entry.stopped for entry in self.attempts if entry.stopped}
+        if self.judged_by:
+            self.failures = failures_among(self.attempts, self.judged_by)
         self.entries = [entry for entry in self.attempts if entry not in self.failures]
         self.figures: dict[Entry, Figures] = {
             entry: dict(entry.figures) for entry in self.attempts if not entry.stopped
@@ -58,10 +58,6 @@ class Row:
         # A method that learned nothing has still paid.
         entries = self.entries or (list(self.figures) if figure in COST else [])
         values = {e.seed: v for e in entries if (v := self.figures[e].get(figure)) is not None}
-        if self.judged_by and figure.startswith(("global", "personalized")):
-            collapsed = [bool(failure_of(entry, figure)) for entry in entries]
-            if any(collapsed) and not all(collapsed):
-                return {}
         return values if len(values) == len(entries) else {}
 
     def spread(self, figure: str) -> Spread | None:

@@ -76,6 +76,17 @@ def test_a_failed_seed_is_counted_and_its_method_ranks_behind(make_run, runs):
     assert "seed 2 diverged in round 1" in warnings(runs)
 
 
+def test_a_dead_global_model_fails_a_personalized_seed_unless_it_always_is_dead(make_run, runs):
+    for seed, alive in enumerate([60, 10, 62]):
+        make_run("ditto", seed, (40, 50), (alive,), summary={"chance_accuracy": 10})
+        make_run("apfl", seed, (40, 50), (10,), summary={"chance_accuracy": 10})
+    assert {name: row["failed_seeds"] for name, row in rows(runs).items()} == {
+        "APFL": 0,
+        "Ditto": 1,
+    }
+    assert rows(runs, metric="global")["APFL"]["failed_seeds"] == 3
+
+
 class Dead(FedAvg):
     """Under some seeds its hidden units all die, so only the last bias can still be tuned."""
 
