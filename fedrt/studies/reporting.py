@@ -70,12 +70,9 @@ class Report:
         sweeps = {own: Manifest.read(own) for own in dict.fromkeys(path.parent for path in paths)}
         entries, omissions = _read(paths, sweeps)
         if all(entry.stopped for entry in entries):
-            failed = audit.some(
-                f"{own.run.folder} {own.stopped}" for own in entries if not own.tuned
-            )
-            raise InputError(
-                " ".join(["There is no finished run to report on.", *omissions, failed]).strip()
-            )
+            stops = audit.some({f"{own.run.folder} {own.stopped}.": 0 for own in entries}, " ")
+            reasons = filter(None, ["There is no finished run to report on.", *omissions, stops])
+            raise InputError(" ".join(reasons))
         apart = {folder: sweep.apart for folder, sweep in sweeps.items()}
         comparison = compare(entries, apart, select, metric, target, baseline)
         return Report(comparison, omissions + audit.warnings(comparison))
