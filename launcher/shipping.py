@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import cloudpickle
 
@@ -21,31 +20,33 @@ class Shipment:
 
     files: list[Path]
     config: bytes
+    """With what the job knows of its code: a copy of a script's class has another digest."""
     notes: tuple[str, ...]
-    of_code: dict[str, Any]
+    listens: bool
     read: list[reads.Read]
 
     @staticmethod
     def of(job: Job) -> "Shipment":
         try:
-            config = cloudpickle.dumps(job.config)
+            config = cloudpickle.dumps((job.config, {name: getattr(job, name) for name in OF_CODE}))
         except Exception as error:
             raise InputError(
                 f"An object from Python cannot reach the workers ({references.describe(error)}). "
                 "Name it as file.py:name, or set workers=0."
             ) from error
-        of_code = {name: getattr(job, name) for name in OF_CODE}
-        return Shipment(list(references.FILES), config, job.notes, of_code, reads.READS)
+        return Shipment(
+            list(references.FILES), config, job.notes, bool(job.code.identity), reads.READS
+        )
 
     def open(self) -> Job:
         """The data is mapped from the cache again, not copied."""
-        if self.of_code["code"].identity:
+        if self.listens:
             reads.listen()
         for path in filter(Path.is_file, self.files):
             references.import_file(path)
-        job = Job.load(cloudpickle.loads(self.config), notes=self.notes)
-        # A copy of a script's class need not have the original's digest.
-        vars(job).update(self.of_code)
+        config, of_code = cloudpickle.loads(self.config)
+        job = Job.load(config, notes=self.notes)
+        vars(job).update(of_code)
         reads.READS.extend(own for own in self.read if own not in reads.READS)
         return job
 

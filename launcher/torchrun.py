@@ -20,7 +20,7 @@ from fedrt.launcher.lifeline import COURTESY_SECONDS, LOST, follow_parent, leave
 from fedrt.launcher.placement import Host, place
 from fedrt.launcher.restarts import RUN_ID, Launch
 from fedrt.results.folder import RunFolder
-from fedrt.results.identity import name_of
+from fedrt.results.identity import FILE, VALUE, name_of
 from fedrt.runtime.job import Job, versions
 from fedrt.runtime.placement import Placement, pin
 from fedrt.runtime.ranks import World, work
@@ -29,6 +29,8 @@ from fedrt.transport.signing import SECRET
 
 # Settings that may differ from host to host.
 LOCAL_KEYS = ("path", "test_path", "glove")
+# Parts of the identity that may hold paths.
+_LOCAL = (FILE, VALUE)
 
 
 def is_rank() -> bool:
@@ -163,7 +165,7 @@ def _own_address(meeting: Meeting) -> str:
 
 
 def _identity(job: Job) -> dict[str, str]:
-    found = {name_of(key): mark for key, mark in job.identity.items()}
+    found = {name_of(key): mark for key, mark in job.identity.items() if not key.startswith(_LOCAL)}
     found |= {f"the version of {name}": version for name, version in versions().items()}
     if os.environ.get("LOCAL_WORLD_SIZE") != os.environ["WORLD_SIZE"]:
         found["fedrt's own code"] = _code_digest()

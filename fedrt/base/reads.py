@@ -15,8 +15,8 @@ from fedrt.base.imports import digest_of, is_ours, is_users, with_imports
 
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/")
 
-Read = tuple[str, str, str]
-"""The file of the code that read, the file that it read, and the digest that this had."""
+Read = tuple[str, str, str, str]
+"""The reading code's file, and the read file's path, its name as given, and its digest."""
 READS: list[Read] = []
 _written: set[Path] = set()
 _state = threading.local()
@@ -38,33 +38,34 @@ def listen() -> None:
     sys.addaudithook(_hear)
 
 
-def read_by(code: Iterable[str]) -> dict[Path, str]:
-    """What the code in these files has read, and then the modules among that."""
-    readers, found = list(code), dict[Path, str]()
+def read_by(code: Iterable[str]) -> dict[Path, tuple[str, str]]:
+    """Names and digests of what the code in these files has read, and then the modules among it."""
+    readers, found = list(code), dict[Path, tuple[str, str]]()
     for reader in readers:
-        for path, digest in {Path(p): d for own, p, d in READS if own == reader}.items():
+        for path, read in {Path(p): (n, d) for own, p, n, d in READS if own == reader}.items():
             for file in with_imports([path]):
                 # What a run writes, such as a log, is no input of it.
                 if file not in _written and str(file) not in readers:
-                    found[file] = digest if file == path else digest_of(file) or ""
+                    found[file] = read if file == path else (str(file), digest_of(file) or "")
                     readers.append(str(file))
     return found
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or not getattr(_state, "on", False) or isinstance(arguments[0], int):
+    if event not in ("open", "os.rename") or not getattr(_state, "on", False):
         return
+    name, flags = arguments[::2] if event == "open" else (arguments[1], os.O_WRONLY)
     # Whatever is wrong with the name, the call itself reports it.
     with watching(False), contextlib.suppress(OSError, ValueError, TypeError):
-        name = os.fsdecode(arguments[0])
+        name = os.fsdecode(name)
         name = importlib.util.source_from_cache(name) if name.endswith(".pyc") else name
         path = Path(name).resolve()
         if str(path).startswith(_SYSTEM) or not (reader := _reader(sys._getframe(1))):
             return
-        if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        if flags & (os.O_WRONLY | os.O_RDWR):
             _written.add(path)
         elif is_users(path) and path.is_file() and path not in _written:
-            read = (reader, str(path), digest_of(path) or "")
+            read = (reader, str(path), name, digest_of(path) or "")
             if read not in READS:
                 READS.append(read)
 

@@ -60,7 +60,9 @@ def resolve(reference: Any) -> Any:
 
 def forget_edited() -> None:
     """Before a run: a notebook or a sweep must not go on with the code from before an edit."""
-    outdated = {Path(own) for _, own, mark in reads.READS if imports.digest_of(Path(own)) != mark}
+    outdated = {
+        Path(own) for _, own, _, mark in reads.READS if imports.digest_of(Path(own)) != mark
+    }
     for name, marks in list(_NAMED.items()):
         read = reads.read_by(map(str, marks))
         if outdated & read.keys() or any(imports.digest_of(f) != own for f, own in marks.items()):

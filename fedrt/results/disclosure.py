@@ -9,6 +9,7 @@ _PUBLIC = {
 }
 _SCORES = {
     "accuracy", "test_loss", "global_accuracy", "final_accuracy", "final_loss", "chance_accuracy",
+    "chance_loss",
 }
 # fmt: on
 

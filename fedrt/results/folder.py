@@ -31,7 +31,7 @@ CLIENT_COLUMNS = (
     "client", "train_size", "test_size", "rounds", "accuracy", "payload_down", "payload_up", "loss",
     "validation_accuracy", "validation_loss", "accuracy_before_finetune", "loss_before_finetune",
     "validation_accuracy_before_finetune", "validation_loss_before_finetune", "newcomer", "name",
-    "class_counts", "chance_accuracy",
+    "class_counts", "chance_accuracy", "chance_loss",
 )
 # fmt: on
 

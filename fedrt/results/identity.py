@@ -6,7 +6,8 @@ from fedrt.base.imports import digest_of
 
 Identity = dict[str, str]
 
-CODE, FILE = "code:", "file:"
+CODE, FILE, VALUE = "code:", "file:", "value:"
+_AT = " -> "
 NAMES = {
     "data": "the data",
     "split": "the split among the clients",
@@ -20,13 +21,22 @@ NAMES = {
 def name_of(key: str) -> str:
     if key.startswith(CODE):
         return f"the code in {key.removeprefix(CODE)}"
-    return NAMES.get(key) or key.removeprefix(FILE)
+    if key.startswith(VALUE):
+        return f"the value of {key.removeprefix(VALUE)}"
+    return NAMES.get(key) or key.removeprefix(FILE).partition(_AT)[0]
+
+
+def file_key(name: Path, place: Path) -> str:
+    """A name from the working directory holds in a copy of the project too."""
+    return f"{FILE}{place}" if name.is_absolute() else f"{FILE}{name}{_AT}{place}"
 
 
 def differences(stored: Identity, present: Identity) -> str:
     """What a stored run lacks is unknown, not changed. A file that it read is looked at again."""
 
     def now(key: str) -> str | None:
-        return digest_of(Path(key.removeprefix(FILE))) if key.startswith(FILE) else present.get(key)
+        if not key.startswith(FILE):
+            return present.get(key)
+        return next(filter(None, map(digest_of, map(Path, key[len(FILE) :].split(_AT)))), None)
 
     return ", ".join(name_of(key) for key, mark in stored.items() if now(key) != mark)

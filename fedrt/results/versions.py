@@ -7,6 +7,7 @@ from fedrt.base.toml import Layer
 FORMAT_VERSION = 2
 
 _BY_LABEL = ("dirichlet", "dirichlet_client", "label_skew", "shards")
+_FREE = ("apfl", "cfl", "ditto", "fedper", "fml", "lgfedavg", "local", "mtl", "pacfl", "subfedavg")
 _UNKNOWN_COSTS = {"client_flops": None, "server_flops": None}
 
 
@@ -39,6 +40,14 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
     """What an older run did not record is unknown."""
     if summary["format_version"] != 1:
         return summary
-    lacking = ("personalization", "finetuning", "split_sha256", "chance_accuracy", "model_code")
+    lacking = ["personalization", "finetuning", "split_sha256", "model_code"]
+    lacking += ["chance_accuracy", "chance_loss"]
     noise = "public" if summary.get("delta") else None
-    return _UNKNOWN_COSTS | dict.fromkeys(lacking) | {"noise": noise} | summary
+    clustered = {"personalizes": True} if summary.get("algorithm") in ("cfl", "pacfl") else {}
+    return _UNKNOWN_COSTS | dict.fromkeys(lacking) | {"noise": noise} | summary | clustered
+
+
+def had_free_personal_models(settings: Layer) -> bool:
+    """Whether a personalized run of format 1, which did not count that, ran no pass for them."""
+    free = settings["algorithm.name"] in _FREE and not settings.get("algorithm.final_update")
+    return free or settings.get("eval.name") == "last_local"

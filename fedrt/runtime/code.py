@@ -3,19 +3,24 @@
 import dis
 import functools
 import hashlib
+import importlib.machinery
 import inspect
+import itertools
+import os
+import struct
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 from torch import nn
 
 from fedrt.base import imports, reads
 from fedrt.base.errors import InputError
-from fedrt.results.identity import CODE, FILE, Identity
+from fedrt.results.identity import CODE, VALUE, Identity, file_key
+from fedrt.runtime.constants import Constants
 
 # Their versions stand for their code.
 LIBRARIES = ("fedrt.", "torch.", "pydantic.")
@@ -30,11 +35,13 @@ class UserCode:
 
     identity: Identity
     files: list[Path]
+    parts: list[Any]
 
     @staticmethod
     def of(items: Iterable[Any]) -> "UserCode":
         found, own, used = Identity(), list[Path](), list[Path]()
-        for part in (part for item in items for part in _parts(item)):
+        parts = [part for item in items for part in _parts(item)]
+        for part in parts:
             if part.__module__ == "__main__":
                 walked = list(_walk(part, set()))
                 used += [step for step in walked if isinstance(step, Path)]
@@ -42,18 +49,35 @@ class UserCode:
                 found[CODE + part.__name__] = digest(repr(steps).encode())
             elif not part.__module__.startswith(LIBRARIES) and (path := _source_file(part)):
                 own.insert(0, path)
-        files = imports.with_imports([*own, *used])
+        constants = Constants(parts)
+        files = imports.with_imports([*own, *used, *constants.modules])
         for file in files:
             # The shortest end of its path that is its alone, so that a project may lie anywhere.
             names = (CODE + "/".join(file.parts[-n:]) for n in range(1, len(file.parts) + 1))
             found[next(n for n in names if n not in found)] = imports.digest_of(file) or ""
-        return UserCode(found, files)
+        found |= {VALUE + name: mark for name, mark in constants.digests.items()}
+        # Their reader opens them outside Python, where no hook hears it.
+        weights = sorted(text for text in constants.texts if text.endswith(".safetensors"))
+        for name, folder in itertools.product(weights, [Path(), *(f.parent for f in files)]):
+            if mark := imports.digest_of(path := (folder / name).resolve()):
+                found[file_key(folder / name, path)] = mark
+        return UserCode(found, files, parts)
+
+    def moved(self) -> set[str]:
+        """The keys of values that the run itself has changed, such as a log. They are no input."""
+        now = Constants(self.parts).digests if any(VALUE in key for key in self.identity) else {}
+        values = {key: mark for key, mark in self.identity.items() if key.startswith(VALUE)}
+        return {key for key, mark in values.items() if now.get(key.removeprefix(VALUE)) != mark}
 
     def reads(self) -> Identity:
         """What it has opened so far, on this host."""
         script = imports.file_of(sys.modules.get("__main__"))
         found = reads.read_by(["__main__", *map(str, self.files)]) if self.identity else {}
-        return {f"{FILE}{f}": mark for f, mark in found.items() if f != script and f.exists()}
+        return {
+            file_key(Path(name), file): mark
+            for file, (name, mark) in found.items()
+            if file != script and file.exists()
+        }
 
     def require_loaded(self) -> None:
         """An object from Python would run as it was imported, and be recorded as it is now."""
@@ -61,11 +85,22 @@ class UserCode:
             if file in self.files:
                 spec, mark = now = sys.modules[name].__spec__, imports.digest_of(file)
                 then = _LOADED.get(file, now)
-                if then[0] is spec and then[1] != mark:
+                if (then[0] is spec and then[1] != mark) or _outran_its_bytecode(spec, file):
                     raise InputError(
                         f"{file} has changed since Python imported it. Reload it, or restart."
                     )
                 _LOADED[file] = now
+
+
+def _outran_its_bytecode(spec: Any, file: Path) -> bool:
+    """An import stamps the cached bytecode with the source's time and size, if it can write."""
+    plain = spec and type(spec.loader) is importlib.machinery.SourceFileLoader
+    if sys.dont_write_bytecode or not (plain and spec.cached and os.access(spec.cached, os.W_OK)):
+        return False
+    with Path(spec.cached).open("rb") as cached:
+        _, by_hash, *stamp = struct.unpack("<4I", cached.read(16).ljust(16))
+    status = file.stat()
+    return not by_hash and stamp != [int(status.st_mtime) % 2**32, status.st_size % 2**32]
 
 
 def digest(data: bytes) -> str:
@@ -85,7 +120,7 @@ def _parts(item: Any) -> Iterator[Any]:
 def _walk(item: Any, seen: set[int]) -> Iterator[Any]:
     """What a class or a function does, with the script's other code and constants that it names.
 
-    The paths among the steps are the user's modules that it draws on.
+    The paths among the steps are the user's modules that it imports.
     """
     item = getattr(item, "fget", None) or getattr(item, "__func__", item)
     if isinstance(item, PLAIN):
@@ -100,11 +135,6 @@ def _walk(item: Any, seen: set[int]) -> Iterator[Any]:
             yield from (own for own in item.__defaults__ or () if isinstance(own, PLAIN))
             yield from _instructions(item.__code__, item.__globals__, seen)
             yield from imports.imported_by(item.__code__)
-    elif isinstance(item, ModuleType):
-        loaded = imports.loaded_modules().items()
-        yield from (file for name, file in loaded if f"{name}.".startswith(f"{item.__name__}."))
-    elif (home := getattr(item, "__module__", None)) in sys.modules and home != "__main__":
-        yield from filter(None, [imports.file_of(sys.modules[str(home)])])
 
 
 def _instructions(code: CodeType, names: dict[str, Any], seen: set[int]) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedrt.base.references import spell
 from fedrt.engine.feed import Rows
 from fedrt.plugin.algorithm import Algorithm
 from fedrt.results import metrics
@@ -57,8 +58,11 @@ def conclude(
     setup, links = store.recall(Key("setup")), coordinator.pool.links
     summary = {
         "algorithm": config.algorithm.model_dump()["name"],
-        "personalizes": type(config.algorithm).personal is not Algorithm.personal
-        or config.eval.name == "last_local",
+        "personalizes": config.eval.name == "last_local"
+        or any(
+            getattr(type(config.algorithm), hook) is not getattr(Algorithm, hook)
+            for hook in ("serve", "personal")
+        ),
         "rounds": config.rounds,
         **metrics.over_rounds([store.recall(Key("round", n)) for n in job.window]),
         **metrics.personalized(members.values()),
@@ -78,7 +82,7 @@ def conclude(
         "delta": privacy and privacy.delta,
         "noise": privacy and ("secret" if job.config.keeps_secret else "public"),
         "public_test": job.public_test,
-        "chance_accuracy": _chance(job, job.test_rows),
+        **_chance(job, job.test_rows),
         "split_sha256": job.identity["split"],
         "model_sha256": model_sha256,
         "state_sha256": _state_digest(store),
@@ -92,7 +96,7 @@ def conclude(
         "dropped_messages": links.hub.dropped if links else 0,
         "hardware": describe_hardware(placement.seats[-1].device != "cpu"),
         "versions": versions() | {"python": platform.python_version()},
-        "identity": job.identity | coordinator.reads(),
+        "identity": coordinator.observed(job.identity),
         "model_code": job.model_code,
         "notes": job.notes,
     }
@@ -113,15 +117,20 @@ def _client_row(coordinator: "Coordinator", client: int, scores: metrics.Scores)
         "payload_up": up,
         "newcomer": int(client >= job.members),
         "class_counts": _class_counts(job, client),
-        "chance_accuracy": _chance(job, tests) if scores else None,
+        **(_chance(job, tests) if scores else {}),
     }
 
 
-def _chance(job: Job, rows: Rows) -> float | None:
-    """The accuracy of always answering the commonest class among these test rows."""
-    if job.dataset.classes is None or not len(rows):
-        return None
-    return 100 * int(np.bincount(job.dataset.test.labels[rows]).max()) / len(rows)
+def _chance(job: Job, rows: Rows) -> metrics.Scores:
+    """The scores of the best constant answer on these test rows. A user's loss has none."""
+    accuracy, losses = None, {}
+    if len(rows) and job.dataset.classes is None:
+        losses["mse"] = float(job.scaled.test.labels[rows].var(0, np.float64).mean())
+    elif len(rows):
+        counts = np.bincount(job.dataset.test.labels[rows])
+        accuracy, shares = 100 * int(counts.max()) / len(rows), counts[counts > 0] / len(rows)
+        losses["cross_entropy"] = abs(float(shares @ np.log(shares)))
+    return {"chance_accuracy": accuracy, "chance_loss": losses.get(spell(job.config.loss))}
 
 
 def _class_counts(job: Job, client: int) -> list[int] | None:

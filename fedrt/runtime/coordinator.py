@@ -100,10 +100,12 @@ class Coordinator:
         summary = conclude(self, placement, test or self.evaluator.test(), self._settle)
         observer.finish(summary)
 
-    def reads(self) -> Identity:
-        """The files that the user's code has opened, before an interruption too."""
-        kept = {k: v for k, v in self.store.recall(IDENTITY, {}).items() if k.startswith(FILE)}
-        return kept | self.job.code.reads()
+    def observed(self, identity: Identity) -> Identity:
+        """With the files that the user's code has opened, before an interruption too."""
+        code, earlier = self.job.code, self.store.recall(IDENTITY, {})
+        files = {key: mark for key, mark in earlier.items() if key.startswith(FILE)} | code.reads()
+        moved = code.moved()
+        return {key: mark for key, mark in identity.items() if key not in moved} | files
 
     def _protect_results(self) -> None:
         """Without a checkpoint, a finished run may only be trained again to the same results."""
@@ -186,7 +188,7 @@ class Coordinator:
             packet = pack([self.server.model, self.server.state], payload=False)
         self.store.put(SERVER, packet.copy("cpu"))
         self.store.note(CLOCK, self.server.now)
-        self.store.note(IDENTITY, self.identity | self.reads())
+        self.store.note(IDENTITY, self.observed(self.identity))
 
     def _records(self) -> Any:
         return (self.store.recall(key) for key in self.store.keys("round"))

@@ -25,7 +25,7 @@ from fedrt.engine.feed import Rows
 from fedrt.partitions import Partition
 from fedrt.partitions.scaling import scale_by_client
 from fedrt.results import metrics
-from fedrt.results.identity import Identity
+from fedrt.results.identity import CODE, Identity
 from fedrt.runtime.code import UserCode, digest
 from fedrt.runtime.config import Config
 from fedrt.simulation.devices import Fleet, Timed
@@ -204,7 +204,8 @@ class Job:
     @cached_property
     def model_code(self) -> str | None:
         """A digest of the code behind a user's model."""
-        found = UserCode.of(_users(self.config.model.name)).identity
+        marks = UserCode.of(_users(self.config.model.name)).identity
+        found = {key: mark for key, mark in marks.items() if key.startswith(CODE)}
         return digest(json.dumps(found, sort_keys=True).encode()) if found else None
 
     def _build(self, architecture: str) -> tuple[nn.Module, list[str]]:

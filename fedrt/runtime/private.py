@@ -29,7 +29,7 @@ class Unseen:
     def _refuse(self, *_: Any) -> NoReturn:
         raise unprotected("its server looks at which clients take part, or at how many")
 
-    __iter__ = __len__ = __contains__ = __getitem__ = __add__ = __radd__ = _refuse
+    __iter__ = __len__ = __contains__ = __getitem__ = __add__ = __radd__ = tolist = _refuse
 
     def __eq__(self, other: object) -> NoReturn:
         self._refuse()
@@ -64,6 +64,10 @@ class PrivateServer(Server):
                 self.begin(round)
                 with seeded(self.config.seed, round, "server"):
                     self.config.algorithm.server(self)
+            self._asked = True
+            with seeded(self.config.seed, self.round, "evaluate"):
+                self.config.algorithm.global_model(self)
+                self.config.algorithm.serve(self, [0])
         except InputError:
             raise
         except Exception:

@@ -12,6 +12,7 @@ from fedrt.base.errors import InputError
 from fedrt.base.toml import Layer
 from fedrt.data.catalog import SETS
 from fedrt.launcher.settings import read_source
+from fedrt.studies.failures import DIVERGED
 from fedrt.studies.figures import MEASURES, VALIDATION
 from fedrt.studies.grid import Axes
 from fedrt.studies.recipe import Advice, Approach, Situation, level_of, look_up
@@ -134,6 +135,9 @@ def from_runs(source: str | Path | None, layer: Layer) -> Advice:
     if failures:
         raise InputError(f"There is no answer, since a run failed: {next(iter(failures.values()))}")
     (setting,) = sweep.report().comparison.settings
+    for row in setting.rows:
+        if blown := [own for own in row.failures.values() if own.startswith(DIVERGED)]:
+            raise InputError(f"There is no answer, since {row.label} {blown[0]}. Lower local.lr.")
     return verdict({row.label: Row(row.label, row.attempts) for row in setting.rows}, sweep.out)
 
 

@@ -25,7 +25,7 @@ from fedrt.studies.runs import Run, keeps_secret
 K = TypeVar("K", bound=Hashable)
 
 METRICS = ("global", "personalized")
-# Without a target of the user's, it is this share of the best final accuracy.
+# Without a target of the user's, it is this share of the best federated method's last accuracy.
 TARGET_SHARE = 0.9
 VERSION = "data, split or model"
 
@@ -174,13 +174,13 @@ def _aim(setting: Setting, figure: str, target: float | None) -> None:
     kinds = ["personalized_accuracy", "validation_accuracy", "accuracy"]
     for kind in kinds if figure.startswith("personalized") else ["accuracy"]:
         ends = [
-            statistics.fmean(curve[max(curve)] for curve in curves)
+            (not row.baseline, statistics.fmean(curve[max(curve)] for curve in curves))
             for row in setting.rows
             if (curves := [entry.curve(kind) for entry in row.entries]) and all(curves)
         ]
         if ends:
             setting.curve = kind
-            setting.target = math.floor(TARGET_SHARE * max(ends)) if target is None else target
+            setting.target = math.floor(TARGET_SHARE * max(ends)[1]) if target is None else target
             break
     for row in setting.rows:
         for entry, figures in row.figures.items():

@@ -9,6 +9,7 @@ from typing import Literal, cast
 
 from fedrt.base.toml import Layer
 from fedrt.results import metrics
+from fedrt.results.versions import had_free_personal_models
 from fedrt.studies.keys import method_title
 from fedrt.studies.runs import Client, Run, Summary, keeps_secret
 
@@ -82,9 +83,11 @@ class Entry:
         summary = run.summary or Summary(
             rounds=0, global_accuracy=None, personalized_accuracy=None, personalizes=False
         )
-        plain = {key: value for key, value in run.config.items() if not key.startswith("finetune.")}
+        # A value that was cleared is one that was never set.
+        config = {k: v for k, v in run.config.items() if v != "none" or k.endswith(".name")}
+        plain = {key: value for key, value in config.items() if not key.startswith("finetune.")}
         base = Entry(run, summary, plain, False, stopped)
-        tuned = Entry(run, summary, dict(run.config), True, stopped)
+        tuned = Entry(run, summary, config, True, stopped)
         return [base, tuned] if run.config.get("finetune.epochs") else [base]
 
     @property
@@ -133,7 +136,8 @@ class Entry:
     def closing(self) -> Figures:
         """What the clients' own models cost on top of the rounds."""
         summary = self.summary
-        if self.tuned and not summary.finetuning:
+        free = not summary.personalizes or had_free_personal_models(self.config)
+        if not summary.personalization and (self.tuned or not free):
             return dict.fromkeys(("bytes", "client_flops", "seconds", "simulated_seconds"))
         parts = [own for own in (summary.personalization, self.tuned and summary.finetuning) if own]
         # Where only some clients were evaluated, they stand for all.

@@ -140,7 +140,8 @@ class Plotter:
                 axes.xaxis.set_minor_formatter(NullFormatter())
             else:
                 axes.set_xlim(left=0)
-                axes.xaxis.set_major_locator(MaxNLocator(4, integer=clock in ("rounds", "bytes")))
+                ticks = MaxNLocator(13 // len(clocks), integer=clock in ("rounds", "bytes"))
+                axes.xaxis.set_major_locator(ticks)
             unit = {"bytes": "B", "flops": ""}.get(CLOCKS[clock].unit)
             axes.xaxis.set_major_formatter("{x:,g}" if unit is None else EngFormatter(unit))
             if kind == setting.curve and setting.target is not None:

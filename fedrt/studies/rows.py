@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedrt.base.toml import Layer
-from fedrt.studies.failures import failures_among
+from fedrt.studies.failures import failure_of
 from fedrt.studies.figures import COST, MEASURES, Entry, Figures
 from fedrt.studies.keys import BASELINES
 from fedrt.studies.pairs import Difference, difference
@@ -33,9 +33,9 @@ class Row:
     """Its settings of the model and the split that most rows do not have."""
 
     def __post_init__(self) -> None:
-        self.failures = {entry: entry.stopped for entry in self.attempts if entry.stopped}
-        if self.judged_by:
-            self.failures = failures_among(self.attempts, self.judged_by)
+        figure = self.judged_by
+        causes = {own: failure_of(own, figure) if figure else own.stopped for own in self.attempts}
+        self.failures = {entry: cause for entry, cause in causes.items() if cause}
         self.entries = [entry for entry in self.attempts if entry not in self.failures]
         self.figures: dict[Entry, Figures] = {
             entry: dict(entry.figures) for entry in self.attempts if not entry.stopped
@@ -58,6 +58,10 @@ class Row:
         # A method that learned nothing has still paid.
         entries = self.entries or (list(self.figures) if figure in COST else [])
         values = {e.seed: v for e in entries if (v := self.figures[e].get(figure)) is not None}
+        # The kind of model that does not rank may have collapsed under some seeds too.
+        scores = self.judged_by and figure.startswith(("global", "personalized"))
+        if scores and len({not failure_of(entry, figure) for entry in entries}) > 1:
+            return {}
         return values if len(values) == len(entries) else {}
 
     def spread(self, figure: str) -> Spread | None:
@@ -102,7 +106,7 @@ class Setting:
         return max(values, key=values.count)
 
     def rank(self, figure: str, reference: str) -> None:
-        """A row is behind those that the seeds show to be better, and all without a failure."""
+        """Down the rows, a new rank starts at one that is behind some row of the rank above."""
         better = MEASURES[figure].better
         values = {row: own for row in self.rows if (own := row.by_seed(figure))}
         scores = {row: better * statistics.fmean(own.values()) for row, own in values.items()}
@@ -117,9 +121,11 @@ class Setting:
             # Rounding alone can put one a hair ahead under every seed.
             return bool(gap and min(better * (end or 0) for end in (gap.low, gap.high)) > 1e-9)
 
-        rivals = [row for row in values if not row.baseline]
-        for row in rivals:
-            row.rank = 1 + sum(ahead(other, row) for other in rivals)
+        rivals, first = [row for row in self.rows if row in values and not row.baseline], 0
+        for place, row in enumerate(rivals):
+            if any(ahead(other, row) for other in rivals[first:place]):
+                first = place
+            row.rank = first + 1
         # Of a method's several variants, the best flatters the others least.
         named = [row for row in self.rows if _plain(row.label) == _plain(reference)]
         named += [row for row in self.rows if _plain(row.attempts[0].method) == _plain(reference)]

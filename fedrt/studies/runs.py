@@ -81,6 +81,7 @@ class Client(Stored):
     name: str = ""
     class_counts: list[Count] | None = None
     chance_accuracy: Percent | None = None
+    chance_loss: float | None = None
     accuracy: Percent | None = None
     loss: float | None = None
     validation_accuracy: Percent | None = None
@@ -97,6 +98,7 @@ class Summary(Stored):
     personalized_accuracy: Percent | None
     final_accuracy: Percent | None = None
     chance_accuracy: Percent | None = None
+    chance_loss: float | None = None
     final_loss: float | None = None
     validation_accuracy: Percent | None = None
     newcomer_accuracy: Percent | None = None

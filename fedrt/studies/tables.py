@@ -80,8 +80,8 @@ def details(setting: Setting, metric: str) -> list[Table]:
         _table(
             "Accuracy" if classifies else "Loss",
             f"Mean ± standard deviation over seeds{', in percent' * classifies}. Ranked by "
-            f"{MEASURES[metric].title.lower()}; methods that the seeds cannot tell apart share a "
-            f"rank.{' Failed seeds are in no mean.' if failed else ''}{_tests([setting])}",
+            f"{MEASURES[metric].title.lower()}; the seeds tell no two methods of one rank "
+            f"apart.{' Failed seeds are in no mean.' if failed else ''}{_tests([setting])}",
             setting,
             figures | (COUNTS if _is_spent("clients_without_test", setting) else {}),
             counts,
@@ -117,7 +117,8 @@ def number(measure: Measure, mean: float, std: float | None = None) -> list[str]
         decimals = 0
     else:
         decimals = max(2 - math.floor(math.log10(abs(mean) / scale or 1)), 0)
-    texts = [f"{value / scale:,.{decimals}f}" for value in (mean, std) if value is not None]
+    form = f",.{decimals}f" if abs(mean) < 1e9 * scale else ".3g"
+    texts = [format(value / scale, form) for value in (mean, std) if value is not None]
     return [*texts[:-1], texts[-1] + unit]
 
 

@@ -1,10 +1,14 @@
 """An edit to any of the user's files must never return old numbers as new ones."""
 
 import importlib
-import subprocess
+import runpy
+import shutil
 import sys
+import time
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import fedrt
 from fedrt import InputError
@@ -91,13 +95,65 @@ def test_an_object_whose_module_was_edited_must_be_reloaded(project, train):
     assert final(train(**settings)).item() == 20
 
 
-def test_a_scripts_own_class_counts_with_its_helpers(project):
-    call = "fedrt.sweep(algorithm=Mine, model='linear', rounds=1, workers=0, quiet=True)"
-    script = METHOD.format(top="import helper", inside="amount = helper.amount") + call
-    errors = []
-    for edit in ("amount = 1", "amount = 20"):
-        (project / "script.py").write_text(script := script + "\n# One more line")
-        (project / "helper.py").write_text(edit)
-        errors.append(subprocess.run([sys.executable, "script.py"], capture_output=True).stderr)
-    assert errors[0] == b""
-    assert b"has changed: the code in helper.py." in errors[1]
+def test_an_edit_between_the_import_and_the_first_run_is_noticed(project, train, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    (project / "mine.py").write_text(METHOD.format(top="from helper import amount", inside=""))
+    sys.path.insert(0, str(project))
+    method = importlib.import_module("mine").Mine
+    (project / "helper.py").write_text("amount = 20")
+    with pytest.raises(InputError, match=r"helper\.py has changed since Python imported it"):
+        train(algorithm=method, **constant_clients(2))
+
+
+HELPER = """
+import json
+TABLE = json.load(open("table.json"))
+def amount_of():
+    return 1
+REGISTRY = {"own": amount_of}
+"""
+
+
+@pytest.mark.parametrize(
+    ("top", "amount", "edited", "named"),
+    [
+        ("import helper", "helper.amount_of()", "helper.py", "the code in helper.py"),
+        ("from helper import REGISTRY", "REGISTRY['own']()", "helper.py", "the code in helper.py"),
+        ("from helper import TABLE", "TABLE['amount']", "table.json", "the value of TABLE"),
+        ("import helper", "helper.TABLE['amount']", "table.json", "the value of TABLE in helper"),
+        ("", "load_file('w.safetensors')['amount'].item()", "w.safetensors", "w.safetensors"),
+    ],
+)
+def test_a_scripts_own_class_counts_with_all_that_it_names(project, top, amount, edited, named):
+    (project / "helper.py").write_text(HELPER)
+    (project / "table.json").write_text('{"amount": 1}')
+    save_file({"amount": torch.ones(1)}, project / "w.safetensors")
+    call = "fedrt.sweep(algorithm=Mine, model='linear', rounds=1, workers=0, quiet=True)\n"
+    top = f"from safetensors.torch import load_file\nLOG = []\n{top}"
+    script = METHOD.format(top=top, inside=f"amount = {amount}; LOG.append(1)") + 2 * call
+
+    def run():
+        sys.modules.pop("helper", None)
+        (project / "script.py").write_text(script + f"# {time.time()}")
+        runpy.run_path("script.py", run_name="__main__")
+
+    sys.path.insert(0, str(project))
+    run()
+    run()
+    if edited == "w.safetensors":
+        save_file({"amount": torch.zeros(1)}, project / edited)
+    else:
+        (project / edited).write_text((project / edited).read_text().replace("1", "20"))
+    with pytest.raises(InputError, match=f"has changed: {named}"):
+        run()
+
+
+def test_a_copy_of_a_project_goes_by_its_own_files(project, monkeypatch):
+    (project / "mine.py").write_text(METHOD.format(top="", inside=WAYS["read by a worker"][1]))
+    settings = constant_clients(2) | {"algorithm": f"{project}/mine.py:Mine", "quiet": True}
+    fedrt.sweep(out="sweep", workers=0, **settings)
+    monkeypatch.chdir(shutil.copytree(project / "sweep", project / "copy" / "sweep").parent)
+    fedrt.sweep(out="sweep", workers=0, **settings)
+    (project / "copy" / "amount.txt").write_text("20")
+    with pytest.raises(InputError, match=r"has changed: amount\.txt"):
+        fedrt.sweep(out="sweep", workers=0, **settings)

@@ -103,6 +103,7 @@ PEEKS = {
     "sample": lambda fed, reply: sorted(fed.sample()),
     "member": lambda fed, reply: 3 in fed.sample(),
     "empty": lambda fed, reply: reply.clients == [],
+    "record": lambda fed, reply: fed.record(who=reply.clients),
     "size": lambda fed, reply: fed.size(0),
     "clock": lambda fed, reply: fed.seconds,
 }
@@ -133,10 +134,15 @@ class Asking(FedAvg):
         return fed.model + fed.ask(self.client, fed.everyone(), model=fed.model)["update"]
 
 
-@pytest.mark.parametrize("method", [Addressed, Asking, "examples/feddyn.py:FedDyn"])
+class Serving(FedAvg):
+    def serve(self, fed, clients):
+        return {"model": fed.model * fed.size(clients[0])}
+
+
+@pytest.mark.parametrize("method", [Addressed, Asking, Serving, "examples/feddyn.py:FedDyn"])
 def test_other_ways_to_the_clients_are_shut(train, method):
     with pytest.raises(InputError, match="cannot protect"):
-        train(algorithm=method, **SMALL)
+        train(algorithm=method, on_round=pytest.fail, **SMALL)
 
 
 def test_pending_work_names_nobody(train):

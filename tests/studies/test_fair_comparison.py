@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -32,7 +33,7 @@ def test_a_small_steady_lead_counts_and_a_large_unsteady_one_is_a_tie(make_run, 
     assert {name: row["rank"] for name, row in found.items()} == {
         "Ditto": 1,
         "FedProx": 1,
-        "FedAvg": 2,
+        "FedAvg": 3,
     }
     # The gaps are 1, 1.5 and 1, with a standard error of 1/6. Student's t at 2 degrees is 4.3027.
     gaps = [found["FedProx"][f"difference{end}"] for end in ("", "_low", "_high")]
@@ -76,15 +77,47 @@ def test_a_failed_seed_is_counted_and_its_method_ranks_behind(make_run, runs):
     assert "seed 2 diverged in round 1" in warnings(runs)
 
 
-def test_a_dead_global_model_fails_a_personalized_seed_unless_it_always_is_dead(make_run, runs):
-    for seed, alive in enumerate([60, 10, 62]):
-        make_run("ditto", seed, (40, 50), (alive,), summary={"chance_accuracy": 10})
-        make_run("apfl", seed, (40, 50), (10,), summary={"chance_accuracy": 10})
-    assert {name: row["failed_seeds"] for name, row in rows(runs).items()} == {
-        "APFL": 0,
-        "Ditto": 1,
-    }
-    assert rows(runs, metric="global")["APFL"]["failed_seeds"] == 3
+def test_a_dead_global_model_fails_only_personal_models_that_went_with_it(make_run, runs):
+    # Client 0 holds one class and client 1 two, so their own constants score 100 and 50.
+    for seed, shared in enumerate([60, 10, 62]):
+        for method, own in (("ditto", 55), ("apfl", 90)):
+            make_run(method, seed, (100, own), (shared,), summary={"chance_accuracy": 10})
+    found = {k: (row["failed_seeds"], row["global_accuracy"]) for k, row in rows(runs).items()}
+    assert found == {"APFL": (0, None), "Ditto": (1, 61)}
+
+
+def test_no_rank_is_better_than_that_of_a_higher_mean(make_run, runs):
+    scored(make_run, "scaffold", [60, 61, 62])
+    scored(make_run, "fedavg", [55, 56, 57])
+    scored(make_run, "fedprox", [30, 75, 55])
+    assert [row["rank"] for row in fedrt.report(runs).rows] == [1, 2, 2]
+
+
+def noisy_line(rare):
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(2000, 2)).astype("float32")
+    values = inputs[:, 0] + random.normal(0, 2 if rare else 0.1, 2000).astype("float32")
+    return inputs, (values > 3.6).astype(int) if rare else values
+
+
+def test_a_regression_that_blows_up_has_failed(runs):
+    settings = TINY | {"data": noisy_line(rare=False), "model": "linear", "loss": "mse"}
+    report = fedrt.sweep(local={"lr": [0.05, 1.2], "steps": 20}, out=runs, **settings)
+    assert [(row["failed_seeds"], row["rank"]) for row in report.rows] == [(0, 1), (1, None)]
+    assert "diverged" in report.runs[1]["failure"]
+
+
+def test_a_model_that_learns_a_rare_class_without_ever_answering_it_has_not(runs):
+    summary = fedrt.run(data=noisy_line(rare=True), model="linear", out=runs, **TINY).summary
+    assert summary["global_accuracy"] == summary["chance_accuracy"]
+    assert rows(runs)["FedAvg"]["failed_seeds"] == 0
+
+
+def test_an_old_runs_traffic_is_unknown_where_personal_models_cost_some(make_run, runs):
+    for method in ("fedavg", "ditto", "perfedavg"):
+        make_run(method)
+    found = {name: row["bytes"] for name, row in rows(runs).items()}
+    assert found == {"FedAvg": 3000, "Ditto": 3000, "Per-FedAvg": None}
 
 
 class Dead(FedAvg):
@@ -204,7 +237,7 @@ def test_needs_that_conflict_or_come_late_are_refused_with_a_remedy_that_works(f
     status, _, error = fedrt_command(*words, "algorithm=fedavg,moon")
     assert (status, "add model.projection=none" in error) == (2, True)
     status, out, _ = fedrt_command(*words, "algorithm=fedavg,moon", "model.projection=none")
-    assert (status, "1 finished, 1 to go" in out) == (0, True)
+    assert (status, "1 finished, 1 to go" in out, "†" in out) == (0, True, False)
 
 
 @pytest.mark.parametrize(("source", "pool"), [("gfl1", 5000), ("fz_global", 0)])
