@@ -37,6 +37,12 @@ class Row:
         causes = {own: failure_of(own, figure) if figure else own.stopped for own in self.attempts}
         self.failures = {entry: cause for entry, cause in causes.items() if cause}
         self.entries = [entry for entry in self.attempts if entry not in self.failures]
+        # The kind of model that does not rank may have collapsed under some seeds too.
+        self._uneven = tuple(
+            kind
+            for kind in ("global", "personalized")
+            if figure and len({not failure_of(entry, kind) for entry in self.entries}) > 1
+        )
         self.figures: dict[Entry, Figures] = {
             entry: dict(entry.figures) for entry in self.attempts if not entry.stopped
         }
@@ -58,9 +64,7 @@ class Row:
         # A method that learned nothing has still paid.
         entries = self.entries or (list(self.figures) if figure in COST else [])
         values = {e.seed: v for e in entries if (v := self.figures[e].get(figure)) is not None}
-        # The kind of model that does not rank may have collapsed under some seeds too.
-        scores = self.judged_by and figure.startswith(("global", "personalized"))
-        if scores and len({not failure_of(entry, figure) for entry in entries}) > 1:
+        if figure.startswith(self._uneven):
             return {}
         return values if len(values) == len(entries) else {}
 
