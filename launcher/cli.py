@@ -20,7 +20,8 @@ COMMANDS = {
         "Run a grid, or go on with one. Without arguments, list the named sweeps.",
     ),
     "report": (
-        "RUN_DIR... [out=FILE.html|.md|.csv|.tex|.pdf] [metric=NAME] [baseline=METHOD] [target=N]",
+        "RUN_DIR... [out=FILE.html|.md|.csv|.tex|.pdf] [format=NAME] [target=N] [metric=NAME] "
+        "[baseline=METHOD]",
         "Compare runs: accuracy, paired differences, fairness and cost.",
     ),
     "advise": (
