@@ -22,7 +22,6 @@ class Shipment:
     config: bytes
     """With what the job knows of its code: a copy of a script's class has another digest."""
     notes: tuple[str, ...]
-    listens: bool
     read: list[reads.Read]
 
     @staticmethod
@@ -34,20 +33,18 @@ class Shipment:
                 f"An object from Python cannot reach the workers ({references.describe(error)}). "
                 "Name it as file.py:name, or set workers=0."
             ) from error
-        return Shipment(
-            list(references.FILES), config, job.notes, bool(job.code.identity), reads.READS
-        )
+        return Shipment(list(references.FILES), config, job.notes, reads.READS)
 
     def open(self) -> Job:
         """The data is mapped from the cache again, not copied."""
-        if self.listens:
-            reads.listen()
         for path in filter(Path.is_file, self.files):
             references.import_file(path)
         config, of_code = cloudpickle.loads(self.config)
         job = Job.load(config, notes=self.notes)
         vars(job).update(of_code)
-        reads.READS.extend(own for own in self.read if own not in reads.READS)
+        if job.code.identity:
+            reads.listen()
+        reads.note(self.read)
         return job
 
 

@@ -59,6 +59,14 @@ def imported_by(code: CodeType) -> Iterator[Path]:
         yield from _locate(*statement, None)
 
 
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """This code, and that of every function and class inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
+
+
 @functools.cache
 def _digest(path: Path, *stamp: int) -> str:
     if path.suffix == ".py":
@@ -77,14 +85,12 @@ def _statements_in(path: Path, digest: str | None) -> list[tuple[int, str]]:
 
 def _statements(code: CodeType) -> Iterator[tuple[int, str]]:
     """Each import's leading dots and name. What is taken from a package may be a module too."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
-        if step.opname == "IMPORT_NAME":
-            for member in members.argval or [""]:
-                yield level.argval, f"{step.argval}.{member}".strip(".")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _statements(constant)
+    for own in nested(code):
+        steps = [step for step in dis.get_instructions(own) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                for member in members.argval or [""]:
+                    yield level.argval, f"{step.argval}.{member}".strip(".")
 
 
 def _locate(level: int, name: str, importer: Path | None) -> Iterator[Path]:

@@ -38,6 +38,11 @@ def listen() -> None:
     sys.addaudithook(_hear)
 
 
+def note(reads: Iterable[Read]) -> None:
+    """This process's own, or those that another one reports."""
+    READS.extend(read for read in reads if read not in READS)
+
+
 def read_by(code: Iterable[str]) -> dict[Path, tuple[str, str]]:
     """Names and digests of what the code in these files has read, and then the modules among it."""
     readers, found = list(code), dict[Path, tuple[str, str]]()
@@ -65,9 +70,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         if flags & (os.O_WRONLY | os.O_RDWR):
             _written.add(path)
         elif is_users(path) and path.is_file() and path not in _written:
-            read = (reader, str(path), name, digest_of(path) or "")
-            if read not in READS:
-                READS.append(read)
+            note([(reader, str(path), name, digest_of(path) or "")])
 
 
 def _reader(frame: FrameType | None) -> str | None:

@@ -39,18 +39,15 @@ class UserCode:
 
     @staticmethod
     def of(items: Iterable[Any]) -> "UserCode":
-        found, own, used = Identity(), list[Path](), list[Path]()
+        found, own = Identity(), list[Path]()
         parts = [part for item in items for part in _parts(item)]
         for part in parts:
             if part.__module__ == "__main__":
-                walked = list(_walk(part, set()))
-                used += [step for step in walked if isinstance(step, Path)]
-                steps = [step for step in walked if not isinstance(step, Path)]
-                found[CODE + part.__name__] = digest(repr(steps).encode())
+                found[CODE + part.__name__] = digest(repr(list(_walk(part, set()))).encode())
             elif not part.__module__.startswith(LIBRARIES) and (path := _source_file(part)):
                 own.insert(0, path)
         constants = Constants(parts)
-        files = imports.with_imports([*own, *used, *constants.modules])
+        files = imports.with_imports([*own, *constants.modules])
         for file in files:
             # The shortest end of its path that is its alone, so that a project may lie anywhere.
             names = (CODE + "/".join(file.parts[-n:]) for n in range(1, len(file.parts) + 1))
@@ -118,10 +115,7 @@ def _parts(item: Any) -> Iterator[Any]:
 
 
 def _walk(item: Any, seen: set[int]) -> Iterator[Any]:
-    """What a class or a function does, with the script's other code and constants that it names.
-
-    The paths among the steps are the user's modules that it imports.
-    """
+    """What a class or a function does, with the script's other code and constants that it names."""
     item = getattr(item, "fget", None) or getattr(item, "__func__", item)
     if isinstance(item, PLAIN):
         yield item
@@ -134,7 +128,6 @@ def _walk(item: Any, seen: set[int]) -> Iterator[Any]:
         elif inspect.isfunction(item):
             yield from (own for own in item.__defaults__ or () if isinstance(own, PLAIN))
             yield from _instructions(item.__code__, item.__globals__, seen)
-            yield from imports.imported_by(item.__code__)
 
 
 def _instructions(code: CodeType, names: dict[str, Any], seen: set[int]) -> Iterator[Any]:

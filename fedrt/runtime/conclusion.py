@@ -11,7 +11,6 @@ import numpy as np
 
 from fedrt.base.references import spell
 from fedrt.engine.feed import Rows
-from fedrt.plugin.algorithm import Algorithm
 from fedrt.results import metrics
 from fedrt.results.hardware import describe_hardware
 from fedrt.runtime.evaluation import Test
@@ -58,11 +57,7 @@ def conclude(
     setup, links = store.recall(Key("setup")), coordinator.pool.links
     summary = {
         "algorithm": config.algorithm.model_dump()["name"],
-        "personalizes": config.eval.name == "last_local"
-        or any(
-            getattr(type(config.algorithm), hook) is not getattr(Algorithm, hook)
-            for hook in ("serve", "personal")
-        ),
+        "personalizes": evaluator.personalizes,
         "rounds": config.rounds,
         **metrics.over_rounds([store.recall(Key("round", n)) for n in job.window]),
         **metrics.personalized(members.values()),

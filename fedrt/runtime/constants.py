@@ -7,13 +7,13 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import CodeType, MethodType, ModuleType, SimpleNamespace
+from types import MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from fedrt.base.imports import file_of
+from fedrt.base.imports import file_of, imported_by, nested
 from fedrt.transport.packing import DEEPEST, pack
 
 _SCALAR = bool | int | float | str | bytes | Path | None
@@ -44,16 +44,18 @@ class Constants:
             for own in (*item.__bases__, *vars(item).values()):
                 self._follow(own)
             return
-        codes = list(_nested(item.__code__))
+        codes = list(nested(item.__code__))
         names = [name for code in codes for name in code.co_names]
         self.texts.update(own for code in codes for own in code.co_consts if isinstance(own, str))
         self._take(item.__globals__, names)
         enclosed = list(_enclosed(item))
         for own in (*enclosed, *(item.__defaults__ or ())):
             self._follow(own)
-        # A module's digest covers its file, but nothing covers what a script hands to a factory.
-        if item.__module__ == "__main__" and enclosed:
-            self._note(f"what {item.__qualname__} encloses", enclosed)
+        # A module's file covers its imports and what it hands to a factory. A script has none.
+        if item.__module__ == "__main__":
+            self.modules |= dict.fromkeys(imported_by(item.__code__))
+            if enclosed:
+                self._note(f"what {item.__qualname__} encloses", enclosed)
 
     def _take(self, namespace: Mapping[str, Any], names: list[str]) -> None:
         for name in filter(namespace.__contains__, dict.fromkeys(names)):
@@ -104,10 +106,3 @@ def _enclosed(function: Any) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
             yield cell.cell_contents
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)

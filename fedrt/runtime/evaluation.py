@@ -42,6 +42,11 @@ class Evaluator:
         self.server, self.job, self.config = server, server.job, server.config
         self.algorithm = server.config.algorithm
 
+    @property
+    def personalizes(self) -> bool:
+        """Whether a client is scored with another model than the server's one."""
+        return self.config.eval.name == "last_local" or self._overrides("serve", "personal")
+
     def global_model(self) -> Weights | None:
         with self._evaluating():
             return self.algorithm.global_model(self.server)
@@ -95,13 +100,14 @@ class Evaluator:
             download = self.algorithm.serve(self.server, clients) if needed else {}
             return self.server.exchange(self.server.describe(procedure, clients, download))
 
+    def _overrides(self, *hooks: str) -> bool:
+        kind = type(self.algorithm)
+        return any(getattr(kind, hook) is not getattr(Algorithm, hook) for hook in hooks)
+
     def _serves_global_model(self, clients: list[int]) -> bool:
         """If so, one test pass answers for every client, however much their test sets overlap."""
-        kind, config = type(self.algorithm), self.config
-        hooks = ("global_model", "serve", "personal")
         return (
-            all(getattr(kind, hook) is getattr(Algorithm, hook) for hook in hooks)
-            and config.eval.name == "current"
+            not (self.personalizes or self._overrides("global_model"))
             and self.job.partition.test_sample is None
             and clients[-1] < self.job.members
             and not any(len(self.job.partition.rows(client, "validation")) for client in clients)

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from fedrt.base import reads
 from fedrt.base.errors import InputError, RunError
-from fedrt.base.reads import READS
 from fedrt.runtime.ledger import Ledger
 from fedrt.runtime.worker import Worker
 from fedrt.transport.control import Hub
@@ -123,7 +123,7 @@ class Pool:
         # The worker has announced its buffers and is posting them.
         with self.ledger.phase("transfer"):
             reply = expect(self.links.tensors, rank, announced)()
-        READS.extend(own for own in map(tuple, reply.body.get("reads", ())) if own not in READS)
+        reads.note(map(tuple, reply.body.get("reads", ())))
         if self.ledger.trace:
             name = self.ledger.whole or "compute"
             self.ledger.trace.add(rank, name, reply.body["started"], reply.body["seconds"])

@@ -150,11 +150,11 @@ class Entry:
             "simulated_seconds": sum(own.simulated_seconds or 0 for own in parts),
         }
 
-    def spent(self, clock: str, index: int, personal: bool) -> float | None:
-        """For the global model after a round, or for the clients' own."""
+    def spent(self, clock: str, index: int, curve: str) -> float | None:
+        """For a curve's point after a round. Only the clients' own models cost more than that."""
         if clock not in self.clocks:
             return None
-        closing = self.closing.get(clock, 0) if personal else 0
+        closing = self.closing.get(clock, 0) if curve == "personalized_accuracy" else 0
         return None if closing is None else self.clocks[clock][index] + closing
 
     def curve(self, name: str) -> dict[int, float]:
@@ -182,7 +182,7 @@ class Entry:
             "validation_accuracy": own["validation_accuracy"],
             "validation_loss": metrics.mean(self.scores("validation_loss")),
             "clients_without_test": sum(not c.test_size for c in members) if members else None,
-            **{clock: self.spent(clock, -1, personal=True) for clock in COST},
+            **{clock: self.spent(clock, -1, "personalized_accuracy") for clock in COST},
             "bytes_per_client_round": sum(r.payload for r in rounds) / visits if visits else None,
             "seconds_per_round": metrics.mean(r.training_seconds for r in rounds if r.seconds),
         }
@@ -191,9 +191,8 @@ class Entry:
         """What had been spent at the first tested round that reached the target."""
         points = self.curve(curve).items() if target is not None else ()
         first = next((index for index, value in points if value >= (target or 0)), None)
-        personal = curve == "personalized_accuracy"
         return {
-            f"{clock}_to_target": None if first is None else self.spent(clock, first, personal)
+            f"{clock}_to_target": None if first is None else self.spent(clock, first, curve)
             for clock in CLOCKS
         }
 

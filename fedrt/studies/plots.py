@@ -119,10 +119,9 @@ class Plotter:
             for row in setting.rows[:MAX_ROWS]
             if row.entries
         }
-        personal = kind == "personalized_accuracy"
 
         def knows(row: Row, clock: str) -> bool:
-            return all(entry.spent(clock, 0, personal) is not None for entry in row.entries)
+            return all(entry.spent(clock, 0, kind) is not None for entry in row.entries)
 
         rows = [row for row in setting.rows if tested.get(row.label)]
         if not rows:
@@ -159,10 +158,7 @@ class Plotter:
         indices = indices[:: -math.ceil(len(indices) / MAX_POINTS)][::-1]
         curves = [entry.curve(kind) for entry in row.entries]
         values = np.array([[curve[index] for index in indices] for curve in curves])
-        personal = kind == "personalized_accuracy"
-        costs = [
-            [entry.spent(clock, index, personal) for index in indices] for entry in row.entries
-        ]
+        costs = [[entry.spent(clock, index, kind) for index in indices] for entry in row.entries]
         spent = np.array(costs, float).mean(axis=0)
         mean, std = values.mean(axis=0), values.std(axis=0)
         style = self._style(row.label, marker="") if len(indices) > 1 else self._style(row.label)

@@ -18,7 +18,7 @@ from fedrt.launcher.settings import OPERATIONAL, under
 from fedrt.launcher.start import PATHS, Interrupted, saved_layers, start
 from fedrt.results.folder import RUNS, RunFolder
 from fedrt.results.identity import differences
-from fedrt.results.stored import Damaged
+from fedrt.results.stored import Damaged, StoredRun
 from fedrt.runtime.job import Job
 from fedrt.studies.grid import Grid
 from fedrt.studies.keys import INCIDENTAL, assignment, counted, method_title, printable, show
@@ -240,7 +240,7 @@ STATES = ("finished", "unfinished", "new")
 
 
 def _state(path: Path) -> str:
-    if (path / "summary.json").exists():
+    if StoredRun(path).finished:
         return "finished"
     return "unfinished" if (path / "config.toml").exists() else "new"
 
