@@ -31,10 +31,12 @@ class Host:
     """Which GPUs those are, as CUDA_VISIBLE_DEVICES names them."""
     node: str = ""
     """torchrun's number for the host, whose name need not be unique."""
+    gpu_bytes: int = 0
+    """The memory of its smallest GPU."""
 
     @staticmethod
     def here(device: str) -> "Host":
-        """Counting GPUs does not start CUDA, and honours CUDA_VISIBLE_DEVICES."""
+        """It honours CUDA_VISIBLE_DEVICES, and takes no memory on any GPU."""
         gpus = 0 if device == "cpu" else torch.cuda.device_count()
         if device == "cuda" and not gpus:
             raise InputError(
@@ -46,11 +48,13 @@ class Host:
         quota = min(len(cores), cpu_quota() or len(cores))
         shareable = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
         visible, node = os.environ.get("CUDA_VISIBLE_DEVICES", ""), os.environ.get("GROUP_RANK", "")
-        return Host(socket.gethostname(), cores, quota, gpus, shareable, visible, node)
+        sizes = (torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus))
+        smallest = int(min(sizes, default=0))
+        return Host(socket.gethostname(), cores, quota, gpus, shareable, visible, node, smallest)
 
     def default_workers(self, cohort: int) -> int:
-        # With several GPUs the coordinator takes one, and trains on it too.
-        return max(min(self.gpus, cohort) - 1, 1) if self.gpus else min(self.quota, cohort)
+        # The coordinator takes a GPU, so that it sums there, and trains on it too.
+        return min(self.gpus, cohort) - 1 if self.gpus else min(self.quota, cohort)
 
 
 def place(hosts: Sequence[tuple[Host, int]]) -> Placement:
@@ -68,9 +72,9 @@ def place(hosts: Sequence[tuple[Host, int]]) -> Placement:
         raise InputError(
             f"{names[True]} has GPUs and {names[False]} has none. Set device=cpu, or drop a host."
         )
-    shares = []
+    shares, memories = [], []
     turns = _turns(map(_gpus_of, trainers)), _turns(map(_cores_of, trainers))
-    for host, (gpu, _), (turn, count) in zip(trainers, *turns, strict=True):
+    for host, (gpu, sharers), (turn, count) in zip(trainers, *turns, strict=True):
         share = len(host.cores) // count
         # Under a quota, other jobs use the same cores, and the kernel balances them better.
         pinned = not alone and host.quota == len(host.cores)
@@ -78,7 +82,9 @@ def place(hosts: Sequence[tuple[Host, int]]) -> Placement:
         device = f"cuda:{gpu % host.gpus}" if host.gpus else "cpu"
         seats.append(Seat(host.name, device, cores, trains=True))
         shares.append(max(host.quota // count, 1))
-    return Placement(tuple(seats), None if alone else "nccl" if gpu_each else "gloo", min(shares))
+        memories += [host.gpu_bytes // math.ceil(sharers / host.gpus)] if host.gpus else []
+    backend = None if alone else "nccl" if gpu_each else "gloo"
+    return Placement(tuple(seats), backend, min(shares), min(memories, default=None))
 
 
 def cpu_quota(root: Path = Path("/")) -> int | None:

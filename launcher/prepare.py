@@ -8,7 +8,7 @@ import torch
 from fedrt import models, partitions
 from fedrt.base.references import forget_edited
 from fedrt.base.toml import Layer
-from fedrt.engine.choice import choose
+from fedrt.engine.choice import choose, choose_test_batch
 from fedrt.launcher import compatibility, protection
 from fedrt.launcher.configure import configure
 from fedrt.launcher.settings import under
@@ -52,12 +52,17 @@ def resolve(job: Job, placement: Placement) -> Job:
         config.algorithm.check(Weights.of(architecture.module, architecture.layout))
     device = torch.device(placement.seats[-1].device).type
     threads = min(placement.threads, _thread_limit() or placement.threads)
-    options, notes = choose(engine, device, job.cohort, len(placement.trainers), threads)
+    rows = min(config.local.batch_size, max(len(job.dataset.train) // clients, 1))
+    options, notes = choose(engine, device, job.cohort, rows, len(placement.trainers), threads)
+    test_batch = config.eval.batch_size or choose_test_batch(engine, placement.gpu_bytes)
+    if config.precision == "tf32" and device == "cpu":
+        notes.append("precision=tf32 concerns GPUs. On a CPU it is fp32.")
     pinned: dict[str, object] = {
         "clients": clients,
         "cohort": job.cohort,
         "sample_rate": None,
         "engine": options,
+        "eval": config.eval.model_copy(update={"batch_size": test_batch}),
         "workers": len(placement.seats) - 1,
         "device": device,
     }

@@ -150,8 +150,11 @@ def _rank(
             reporter.send_bytes(f"{kind} {text}".encode(errors="replace"))
         leave(status)
 
+    def on_stall(cause: str) -> None:
+        report("lost", cause, LOST)
+
     def on_loss(lost: int) -> None:
-        report("lost", f"Rank {lost} died or stopped answering.", LOST)
+        on_stall(f"Rank {lost} died or stopped answering.")
 
     def on_round(record: dict[str, Any]) -> None:
         reporter.send_bytes(f"round {record['round']}".encode())
@@ -162,7 +165,7 @@ def _rank(
         follow_parent(parent)
         ranks = len(placement.seats)
         meeting = Meeting(dist.FileStore(str(store), -1), rank, ranks, secret)
-        world = World(meeting, "127.0.0.1", on_loss)
+        world = World(meeting, "127.0.0.1", on_loss, on_stall)
         if rank:
             work(job, placement, world)
             leave(0)

@@ -73,7 +73,7 @@ class Result(StoredRun):
     @contextlib.contextmanager
     def _restored(self) -> Iterator[Coordinator]:
         config = self._job.config
-        with tempfile.TemporaryDirectory() as scratch, repeatable(CPU, config.engine.threads or 1):
+        with tempfile.TemporaryDirectory() as scratch, repeatable(CPU, config):
             store = Store(Path(scratch, "spill"), int(config.state.cache_mb * 1e6))
             pool = Pool(Worker(self._job, CPU), [0], None, Ledger(CPU, None))
             coordinator = Coordinator(pool, RunFolder(self.folder), store)

@@ -10,7 +10,12 @@ from fedrt.base.errors import InputError, unknown
 from fedrt.base.toml import Layer, flatten, parse, read_toml
 
 # They change how a run is carried out, and not what it learns.
-OPERATIONAL = ("workers", "device", "checkpoint", "faults", "metrics", "state", "profile", "quiet")
+# fmt: off
+OPERATIONAL = (
+    "workers", "device", "engine.graphs", "checkpoint", "faults", "metrics", "state", "profile",
+    "quiet",
+)
+# fmt: on
 PRESETS = {
     file.name.removesuffix(".toml"): file
     for file in sorted(resources.files("fedrt.presets").iterdir(), key=lambda file: file.name)

@@ -26,7 +26,7 @@ from fedrt.transport.meeting import Meeting
 OnRound = Callable[[dict[str, Any]], None]
 # What a resumed run may change. Files may move, since their content is compared.
 PATHS = ("data.path", "data.test_path", "data.glove", "partition.path")
-RESUMABLE = ("rounds", "privacy.epsilon", *OPERATIONAL, *PATHS)
+RESUMABLE = ("rounds", "privacy.epsilon", "eval.batch_size", *OPERATIONAL, *PATHS)
 
 
 class Interrupted(KeyboardInterrupt):

@@ -108,7 +108,7 @@ def join(meeting: Meeting, job: Job) -> tuple[World, Placement]:
     spread = len({(host.name, host.node) for host in hosts}) > 1
     address = _own_address(meeting) if spread else "127.0.0.1"
     lost = f"The coordinator on {hosts[0].name} has ended or stopped answering. See its output."
-    return World(meeting, address, lambda _: _leave(lost)), placement
+    return World(meeting, address, lambda _: _leave(lost), _speak_and_leave), placement
 
 
 def serve(job: Job, placement: Placement, world: World, launch: Launch) -> Path:
@@ -202,6 +202,11 @@ def _differences(theirs: dict[str, str], ours: dict[str, str]) -> str:
 def _leave(message: str) -> NoReturn:
     """Each host's first rank speaks for all of them."""
     if os.environ.get("LOCAL_RANK", "0") == "0":
-        with contextlib.suppress(OSError):
-            print(f"fedrt: {message}", file=sys.stderr)
+        _speak_and_leave(message)
+    leave(LOST)
+
+
+def _speak_and_leave(message: str) -> NoReturn:
+    with contextlib.suppress(OSError):
+        print(f"fedrt: {message}", file=sys.stderr)
     leave(LOST)

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="show the GPUs, for test_gpu*.py")
+    parser.addoption("--gpu", action="store_true", help="use real GPUs in place of pretend ones")
 
 
 def pytest_configure(config):

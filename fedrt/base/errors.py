@@ -1,8 +1,7 @@
 """The ways in which a run ends badly."""
 
 import difflib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 
 class InputError(ValueError):
@@ -17,17 +16,16 @@ class Diverged(RunError):
     """A client returned NaN or infinity."""
 
 
-class LinkError(RunError):
-    """A transfer failed, as it does with a lost peer. No method is to blame."""
+class TransferError(RunError):
+    """No method is to blame, and the ranks can no longer tell each other."""
 
 
-@contextmanager
-def link_errors(kind: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        cause = str(error).partition("\n")[0]
-        raise LinkError(f"A link between the ranks broke ({cause}).") from error
+class LinkError(TransferError):
+    """A link broke, as it does with a lost peer. A restart may help."""
+
+
+class BackendError(TransferError):
+    """NCCL or Gloo refused a call, and would again."""
 
 
 def unknown(kind: str, name: str, valid: Iterable[str]) -> InputError:

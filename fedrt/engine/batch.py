@@ -9,45 +9,41 @@ from torch import Tensor
 from fedrt.engine.context import Context
 from fedrt.engine.effort import Pass
 from fedrt.engine.plan import Shape
+from fedrt.engine.supply import Window
 from fedrt.plugin.layout import Layout
 from fedrt.plugin.rules import Batch, Output
 from fedrt.plugin.weights import Weights
 
 if TYPE_CHECKING:
-    from fedrt.engine.training import Stack
+    from fedrt.engine.stack import Stack
 
 
 class StackBatch(Batch):
     def __init__(self, stack: "Stack", shape: Shape, index: int) -> None:
-        self.stack, self.index = stack, index
-        self.clients, self.width = shape.clients, shape.widths[index]
+        self.stack, self.supply = stack, stack.supply
+        self.window = Window(index, shape.clients, shape.widths[index])
         self.ragged = shape.ragged[index]
-        self.lr = stack.local.lr
+        self.lr = stack.lr
         self.following = []
         self.first: StackOutput | None = None
-        self.examples = self._now(stack.plan.examples)[:, : self.width].flatten()
-        self.rows = stack.rows.index_select(0, self.examples)
         # Each row's share of its client's mean loss: 0 for padding.
-        self.shares = self._now(stack.shares)[:, : self.width]
+        self.shares = self.supply.read("shares", self.window)
         self._inputs: dict[bool, Tensor] = {}
 
     def inputs(self, channels_last: bool) -> Tensor:
         if channels_last not in self._inputs:
-            jitter = self.stack.plan.jitter
-            if jitter is not None:
-                jitter = self._now(jitter)[:, : self.width].flatten(0, 1)
-            self._inputs[channels_last] = self.stack.table.inputs(self.rows, jitter, channels_last)
+            self._inputs[channels_last] = self.supply.inputs(self.window, channels_last)
         return self._inputs[channels_last]
 
     @cached_property
     def labels(self) -> Tensor:
-        return self.stack.table.labels.index_select(0, self.rows)
+        return self.supply.gather("labels", self.window)
 
     @cached_property
     def extras(self) -> Tensor:
-        if self.stack.extras is None:
+        if self.stack.first.extras is None:
             raise ValueError("The rule reads batch.extras, so pass extras= to device.train.")
-        return self.stack.extras.index_select(0, self.examples)
+        return self.supply.gather("extras", self.window)
 
     def forward(self, model: Weights) -> Output:
         with torch.enable_grad():
@@ -60,15 +56,12 @@ class StackBatch(Batch):
             return StackOutput(self, model, training=False)
 
     def descend(self, model: Weights, gradient: Weights) -> None:
-        self.stack.optimizer(model).descend(model, gradient)
+        self.stack.descend(model, gradient)
 
     def context(self, training: bool) -> Context:
         real = self.shares > 0 if self.ragged else None
-        return Context(self.clients, self.width, training, real, self._now(self.stack.plan.keys))
-
-    def _now(self, planned: Tensor) -> Tensor:
-        # The cursor is a tensor so that a CUDA graph, when replayed, moves on through the plan.
-        return planned.index_select(0, self.stack.cursor)[0, self.index, : self.clients]
+        keys = self.supply.read("keys", self.window)[:, 0]
+        return Context(self.window.clients, self.window.width, training, real, keys)
 
 
 class StackOutput(Output):
@@ -78,7 +71,7 @@ class StackOutput(Output):
         self.context = batch.context(training)
         self.trainable: Layout = stack.trainable(model.layout)
         self.bound = stack.bind(model)
-        self.kind, self.index = Pass(model.architecture, training), batch.index
+        self.kind, self.index = Pass(model.architecture, training), batch.window.batch
         self.passes = stack.passes
         self.passes.append((self.kind, self.index))
         architecture = stack.engine.architecture(model.architecture)
@@ -99,10 +92,14 @@ class StackOutput(Output):
             )
         leaves = [tensor for tensor in self.bound.tensors if tensor.requires_grad]
         with torch.enable_grad():
-            total = loss.to(self.shares).dot(self.shares.flatten())
-        parts = torch.autograd.grad(total, leaves, materialize_grads=True)
+            loss, shares = loss.to(self.shares), self.shares.flatten()
+            # Handing over the shares spares a GPU three kernels, but autograd then imports sympy.
+            total, seed = (loss.dot(shares), None) if shares.is_cpu else (loss, shares)
+        parts = torch.autograd.grad(total, leaves, seed, materialize_grads=True)
         self.passes.append((self.kind._replace(differentiates=self.trainable), self.index))
         clients, flat = self.context.clients, self.context.gradient
+        if flat is None and all(part.is_contiguous() for part in parts):
+            return Weights(self.trainable, torch.cat([part.view(clients, -1) for part in parts], 1))
         if flat is None or flat.shape[1] != self.trainable.size:
             flat = self.shares.new_empty(clients, self.trainable.size)
         start = flat.data_ptr()

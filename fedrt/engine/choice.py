@@ -2,7 +2,7 @@
 
 import math
 
-from fedrt.engine.engine import Engine
+from fedrt.engine.engine import CPU_TEST_BATCH, Engine
 from fedrt.engine.options import EngineOptions
 
 # A stack should stay in a CPU's cache; on a GPU it only has to fit.
@@ -11,10 +11,14 @@ STACK_WEIGHTS = {"cpu": 1_000_000, "cuda": 200_000_000}
 CHAIN_WEIGHTS = 6_000_000
 # However small the model, every client in a stack brings its own batches and state.
 MOST_CLIENTS = 256
+# A GPU's step with less arithmetic than this is mostly launches, so dividing it gains nothing.
+BUSY_FLOPS = 2e9
+# A test batch takes at most this share of a GPU's memory, and so many examples.
+TEST_SHARE, LARGEST_TEST_BATCH = 1 / 16, 8192
 
 
 def choose(
-    engine: Engine, device: str, cohort: int, workers: int, threads: int
+    engine: Engine, device: str, cohort: int, batch_size: int, workers: int, threads: int
 ) -> tuple[EngineOptions, list[str]]:
     """The engine's options with nothing left open, and what the user should know about them."""
     options, architecture = engine.options, engine.architecture("")
@@ -29,12 +33,24 @@ def choose(
         chained = on_cpu and architecture.chain(training=True)
         room = CHAIN_WEIGHTS if chained else STACK_WEIGHTS[device]
         largest = min(max(room // architecture.layout.size, 1), MOST_CLIENTS)
+        if device == "cuda":
+            busy = cohort * engine.flops.of_step(batch_size) / BUSY_FLOPS
+            workers = min(workers, max(int(busy), 1))
         # The same number of equal stacks for every worker.
         stack = math.ceil(cohort / (workers * math.ceil(cohort / workers / largest)))
     chosen = EngineOptions(
         name="stacked" if architecture.stacks else "sequential",
         stack=options.stack or stack,
         kernel="c" if on_cpu and engine.compiled else "torch",
+        graphs=options.graphs,
         threads=options.threads or threads,
     )
     return chosen, notes
+
+
+def choose_test_batch(engine: Engine, gpu_bytes: int | None) -> int:
+    """A power of two on a GPU, so that nearly equal ones agree."""
+    if gpu_bytes is None:
+        return CPU_TEST_BATCH
+    fits = max(int(gpu_bytes * TEST_SHARE / engine.flops.bytes_an_example()), 1)
+    return min(1 << fits.bit_length() - 1, LARGEST_TEST_BATCH)

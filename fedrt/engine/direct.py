@@ -2,7 +2,7 @@
 
 It serves a model that is one chain of kernels, under SGD on cross-entropy, with a rule that adds
 at most a constant and a multiple of the weights to the gradient. Everything else takes the loop in
-training.py. A client trains alone here, so that its weights stay in the cache from step to step.
+stack.py. A client trains alone here, so that its weights stay in the cache from step to step.
 """
 
 import functools

@@ -14,22 +14,22 @@ from torch import Tensor, nn
 from fedrt.base.errors import InputError
 from fedrt.base.streams import derive, seed_torch, seeded
 from fedrt.data.dataset import Dataset
-from fedrt.engine import direct, kernels
+from fedrt.engine import arithmetic, direct, kernels, stack
 from fedrt.engine.architecture import PROBE_WIDTH, Architecture, Bound
 from fedrt.engine.context import Context
 from fedrt.engine.feed import Feed, Rows
 from fedrt.engine.flops import Flops
-from fedrt.engine.graphs import CudaGraphs
 from fedrt.engine.losses import Loss
 from fedrt.engine.options import EngineOptions
 from fedrt.engine.plan import draw
+from fedrt.engine.replay import Replay
 from fedrt.engine.tracing import Unstackable
-from fedrt.engine.training import Stack, Training
+from fedrt.engine.training import Training
 from fedrt.plugin.device import Predictions, Trained
 from fedrt.plugin.rules import Rule
 from fedrt.plugin.weights import Weights
 
-EVALUATION_BATCH = 125
+CPU_TEST_BATCH = 125
 
 Builder = Callable[[str], tuple[nn.Module, list[str]]]
 """From an architecture's name, empty for the run's model, to a new module and its head's layers."""
@@ -45,7 +45,10 @@ class Engine:
         seed: int,
         device: torch.device,
         bfloat16: bool = False,
+        test_batch: int | None = None,
+        is_built_in: Callable[[str], bool] = lambda name: False,
     ) -> None:
+        self.test_batch, self.is_built_in = test_batch or CPU_TEST_BATCH, is_built_in
         self.options, self.dataset, self.build = options, dataset, build
         self.seed, self.device, self.bfloat16 = seed, device, bfloat16
         self.obstacles: dict[str, str] = {}
@@ -57,7 +60,7 @@ class Engine:
         """Why kernels that would have been used cannot be."""
         self.compiled = self._can_compile()
         self.training_data = Feed(dataset, dataset.train, device, self.dtype, self.compiled)
-        self.graphs = CudaGraphs() if device.type == "cuda" else None
+        self.replay = Replay(self) if device.type == "cuda" else None
         self.loss = Loss(loss, self.compiled, device)
         inputs, labels = self._sample()
         self.flops = Flops(self.architecture, inputs.clone())
@@ -78,14 +81,14 @@ class Engine:
         return self._architectures[name]
 
     def new_model(self, name: str, *key: int | str) -> Weights:
-        with seeded(self.seed, "model", name, *key):
-            module, _ = self.build(name)
+        module, _ = self._build(name, *key)
         layout = self.architecture(name).layout
         return Weights.of(module.to(self.device), layout)
 
     def train(self, trainings: Sequence[Training]) -> list[Trained[Rule]]:
         """Runs those of one kind together where their architectures allow it."""
         started = time.perf_counter()
+        arithmetic.reassert()
         results = direct.train(self, trainings)
         stacks: dict[Hashable, list[Training]] = defaultdict(list)
         for training in sorted(trainings, key=lambda training: -training.steps):
@@ -96,14 +99,7 @@ class Engine:
         for members in stacks.values():
             # For random operators other than dropout, which only the sequential network has.
             seed_torch(derive(*members[0].key, members[0].progress["epochs"], "operators"))
-            stack = Stack(self, members)
-            replayable = members[0].rule.replayable and not self.loss.reduces
-            if self.graphs and self._stacks(members[0]) and replayable:
-                self.graphs.run(stack.step, stack.plan.shapes)
-            else:
-                for shape in stack.plan.shapes:
-                    stack.step(shape)
-            results |= zip(members, stack.results(), strict=True)
+            results |= zip(members, self._train_together(members), strict=True)
         seconds = time.perf_counter() - started
         for training in trainings:
             training.effort.seconds += seconds / len(trainings)
@@ -111,6 +107,7 @@ class Engine:
 
     @torch.no_grad()
     def predict(self, model: Weights, feed: Feed, rows: Rows) -> Predictions:
+        arithmetic.reassert()
         stacked = model.like(model.flat.to(self.device).contiguous()[None])
         architecture = self.architecture(model.architecture)
         bound = architecture.bind(stacked, None)
@@ -122,7 +119,7 @@ class Engine:
         logits = direct.predict(self, stacked, table, places)
         if logits is None:
             batches = []
-            for own in places.split(EVALUATION_BATCH):
+            for own in places.split(self.test_batch):
                 inputs = table.inputs(own, None, architecture.channels_last)
                 context = Context(1, len(own), False)
                 batches.append(self.forward(architecture, bound, inputs, context)[0])
@@ -150,6 +147,17 @@ class Engine:
             moves = None if jitter is None else torch.from_numpy(jitter).to(self.device)
             yield table.inputs(rows, moves), table.labels[rows]
 
+    def _train_together(self, members: Sequence[Training]) -> list[Trained[Rule]]:
+        if self.replay and self._stacks(members[0]) and self.replay.takes(members[0]):
+            return self.replay.train(members)
+        return stack.train(self, members)
+
+    def _build(self, name: str, *key: int | str) -> tuple[nn.Module, list[str]]:
+        with seeded(self.seed, "model", name, *key):
+            built = self.build(name)
+        arithmetic.reassert()
+        return built
+
     def _can_compile(self) -> bool:
         suits = self.device.type == "cpu" and self.dtype == torch.float32 and not self.bfloat16
         if not suits or self.options.kernel == "torch" or self.options.name == "sequential":
@@ -163,8 +171,7 @@ class Engine:
         return not self.kernel_obstacle
 
     def _construct(self, name: str) -> Architecture:
-        with seeded(self.seed, "model", name):
-            module, head = self.build(name)
+        module, head = self._build(name)
         types = {p.dtype for p in module.parameters() if p.requires_grad}
         if types not in ({torch.float32}, {torch.float64}):
             found = ", ".join(sorted(map(str, types))) or "none"
@@ -184,8 +191,7 @@ class Engine:
                 warnings.warn(f"{who} runs sequentially, because it {reason}.", stacklevel=1)
 
     def _stacks(self, training: Training) -> bool:
-        models = [value for value in training.operands.values() if isinstance(value, Weights)]
-        return all(self.architecture(model.architecture).stacks for model in models)
+        return all(self.architecture(name).stacks for name in sorted(training.architectures))
 
     def _sample(self) -> tuple[Tensor, Tensor]:
         rows = np.linspace(0, len(self.dataset.train) - 1, 2 * PROBE_WIDTH).astype(np.int64)

@@ -43,13 +43,20 @@ class Table:
         """`jitter` gives each image its crop's top and left, and whether to mirror it."""
         if self.source and jitter is None:
             return self.source.gather(rows, channels_last)
-        batch = self.stored.index_select(0, rows)
+        return self.convert(self.stored.index_select(0, rows), jitter)
+
+    def convert(self, batch: Tensor, jitter: Tensor | None) -> Tensor:
+        """From stored examples, which it leaves as they are."""
         if jitter is not None:
             batch = self._crop(batch, jitter)
-        batch = batch.to(self.dtype)
         if self.scale is None or self.shift is None:
-            return batch
-        return torch.addcmul(self.shift, batch, self.scale, out=batch)
+            return batch.to(self.dtype)
+        # Bytes are converted on the way.
+        batch = batch if batch.dtype == torch.uint8 else batch.to(self.dtype)
+        return torch.addcmul(self.shift, batch, self.scale)
+
+    def without_rows(self) -> "Table":
+        return replace(self, stored=self.stored[:0].clone(), labels=self.labels[:0].clone())
 
     def _crop(self, images: Tensor, jitter: Tensor) -> Tensor:
         count, channels, height, width = images.shape

@@ -28,14 +28,23 @@ class Flops:
     def of(self, effort: Effort) -> int:
         return sum(count * self._of_pass(*batch) for batch, count in effort.batches.items())
 
+    def of_step(self, rows: int) -> int:
+        """A plain step of the run's model, near enough."""
+        return 3 * self._of_pass(Pass("", True), rows)
+
+    def bytes_an_example(self) -> int:
+        """Of all that the run's model makes to score one, as though it freed nothing."""
+        fewer, more = self._measured(Pass("", False), 2, 3)
+        return max(more.bytes - fewer.bytes, 1)
+
     def _of_pass(self, kind: Pass, rows: int) -> int:
         """Where each row adds the same, three small batches stand for all larger ones."""
-        two, three, four = self._measured(kind, 2, 3, 4)
+        two, three, four = (tally.flops for tally in self._measured(kind, 2, 3, 4))
         if three - two == four - three:
             return two + (rows - 2) * (three - two)
-        return self._measured(kind, rows)[0]
+        return self._measured(kind, rows)[0].flops
 
-    def _measure(self, kind: Pass, *sizes: int) -> list[int]:
+    def _measure(self, kind: Pass, *sizes: int) -> list["_Tally"]:
         architecture = self._architecture(kind.architecture)
         module, layout = architecture.module, architecture.layout
         # A pass may change the module's buffers and attributes, so it runs on a copy.
@@ -53,7 +62,7 @@ class Flops:
                 with _Tally() as backward:
                     if leaves and logits.requires_grad:
                         torch.autograd.grad(logits.sum(), leaves, allow_unused=True)
-                counts.append(backward.flops if kind.differentiates else forward.flops)
+                counts.append(backward if kind.differentiates else forward)
         return counts
 
 
@@ -65,6 +74,7 @@ class _Tally(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.flops: int = 0
+        self.bytes: int = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -74,6 +84,11 @@ class _Tally(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if formula := flop_registry.get(getattr(func, "overloadpacket", None)):
             self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        if not getattr(func, "is_view", False):
+            parts = result if isinstance(result, tuple | list) else [result]
+            self.bytes += sum(
+                own.numel() * own.itemsize for own in parts if isinstance(own, Tensor)
+            )
         return result
 
 

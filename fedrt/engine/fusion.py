@@ -224,16 +224,17 @@ class _Fused:
         return self.chain.forward(context.weights, inputs, keep=False)[0]
 
     def _operate(self, context: Context, values: Tensor, tensors: list[Tensor]) -> Tensor:
+        values = operators.part(context, values)
         for layer in self.layers:
             weight, bias = tensors.pop(0), None if layer.bias_at is None else tensors.pop(0)
             if isinstance(layer, Convolution):
-                values = operators.conv2d(
-                    context, values, weight, bias, padding=layer.padding, pool=layer.pool
+                values = operators.conv2d_by_client(
+                    values, weight, bias, padding=layer.padding, pool=layer.pool
                 )
             else:
-                values = operators.linear(context, values.flatten(1), weight, bias)
+                values = operators.linear_by_client(values.flatten(2), weight, bias)
             values = values.relu() if layer.relu else values
-        return values
+        return operators.join(values)
 
     @functools.cached_property
     def places(self) -> list[tuple[int, slice, tuple[int, ...]]]:

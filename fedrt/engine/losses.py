@@ -36,7 +36,7 @@ class Loss:
         if not is_reference(name) and name not in BUILT_IN:
             raise unknown("loss", name, BUILT_IN)
         found = resolve(name) if is_reference(name) else BUILT_IN[name]
-        self.name = name
+        self.name, self.built_in = name, not is_reference(name)
         self.function: Callable[..., Tensor] = found() if isinstance(found, type) else found
         if isinstance(self.function, nn.Module):
             self.function = copy.deepcopy(self.function).to(device)

@@ -12,8 +12,35 @@ from fedrt.engine.context import Context
 
 def linear(context: Context, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = input.reshape(context.clients, -1, input.shape[-1])
-    output = torch.bmm(rows, weight.mT) if bias is None else bias[:, None].baddbmm(rows, weight.mT)
-    return output.view(*input.shape[:-1], -1)
+    return linear_by_client(rows, weight, bias).view(*input.shape[:-1], -1)
+
+
+def linear_by_client(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output: Tensor = (_affine if rows.is_cpu else _Affine.apply)(rows, weight, bias)
+    return output
+
+
+def _affine(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.bmm(rows, weight.mT) if bias is None else bias[:, None].baddbmm(rows, weight.mT)
+
+
+class _Affine(torch.autograd.Function):
+    """Autograd's own gradient of the weight is transposed, and would cost a GPU one more copy."""
+
+    @staticmethod
+    def forward(node: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        node.save_for_backward(rows, weight)
+        return _affine(rows, weight, bias)
+
+    @staticmethod
+    def backward(node: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = node.saved_tensors
+        of_rows, of_weight, of_bias = node.needs_input_grad
+        return (
+            by_output.bmm(weight.to(by_output.dtype)) if of_rows else None,
+            by_output.mT.bmm(rows.to(by_output.dtype)) if of_weight else None,
+            by_output.sum(1) if of_bias else None,
+        )
 
 
 def conv2d(
@@ -25,18 +52,33 @@ def conv2d(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-    *,
+) -> Tensor:
+    images = part(context, input)
+    return join(conv2d_by_client(images, weight, bias, stride, padding, dilation, groups))
+
+
+def conv2d_by_client(
+    images: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
     pool: int = 1,
 ) -> Tensor:
-    """One convolution with a group for each client, pooled before the clients are parted again."""
-    bias = None if bias is None else bias.flatten()
-    grouped = _clients_to_channels(context, input)
+    """One convolution with a group for each client. Its result lies as the next one wants it."""
+    bias, clients = None if bias is None else bias.flatten(), len(images)
     output = functional.conv2d(
-        grouped, weight.flatten(0, 1), bias, stride, padding, dilation, groups * context.clients
+        _to_channels(images),
+        weight.flatten(0, 1),
+        bias,
+        stride,
+        padding,
+        dilation,
+        groups * clients,
     )
-    return _channels_to_clients(
-        context, functional.max_pool2d(output, pool) if pool > 1 else output
-    )
+    return _from_channels(functional.max_pool2d(output, pool) if pool > 1 else output, clients)
 
 
 def embedding(
@@ -87,12 +129,12 @@ def batch_norm(
         output = output if bias is None else output + bias[:, None, :, None]
         return output.view(input.shape).to(input.dtype)
     flat = [None if t is None else t.flatten().clone() for t in (mean, variance, weight, bias)]
-    grouped = _clients_to_channels(context, input)
+    grouped = _to_channels(part(context, input))
     output = functional.batch_norm(grouped, *flat, training, momentum, eps)  # type: ignore[arg-type,call-arg]
     for running, updated in zip((mean, variance), flat, strict=False):
         if training and running is not None and updated is not None:
             running.copy_(updated.view(shape))
-    return _channels_to_clients(context, output)
+    return join(_from_channels(output, context.clients))
 
 
 def _normalise_real_rows(
@@ -110,7 +152,8 @@ def _normalise_real_rows(
     if context.real is not None:
         rows_per_example = values.shape[1] // context.width
         real = real * context.real.repeat_interleave(rows_per_example, 1)[:, :, None, None]
-    count = real.sum((1, 3)) * values.shape[3]
+    # A slot without a client has no real row.
+    count = (real.sum((1, 3)) * values.shape[3]).clamp(min=1)
     mean = (values * real).sum((1, 3)) / count
     variance = ((values - mean[:, None, :, None]).square() * real).sum((1, 3)) / count
     if running_mean is not None and running_var is not None:
@@ -124,23 +167,30 @@ def _normalise_real_rows(
     return (values - mean[:, None, :, None]) * (variance + eps).rsqrt()[:, None, :, None]
 
 
-def _clients_to_channels(context: Context, batch: Tensor) -> Tensor:
-    by_client = torch.unflatten(batch, 0, (context.clients, -1))
-    if _channels_last(batch):
+def part(context: Context, batch: Tensor) -> Tensor:
+    """A view with the axes [clients, rows, ...]."""
+    return torch.unflatten(batch, 0, (context.clients, -1))
+
+
+def join(by_client: Tensor) -> Tensor:
+    if _channels_last(by_client):
+        return by_client.permute(0, 1, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
+    return by_client.flatten(0, 1).contiguous()
+
+
+def _to_channels(by_client: Tensor) -> Tensor:
+    if _channels_last(by_client):
         return by_client.permute(1, 3, 4, 0, 2).contiguous().flatten(3).permute(0, 3, 1, 2)
     return by_client.transpose(0, 1).flatten(1, 2)
 
 
-def _channels_to_clients(context: Context, batch: Tensor) -> Tensor:
-    by_client = torch.unflatten(batch, 1, (context.clients, -1))
-    if _channels_last(batch):
-        return by_client.permute(1, 0, 3, 4, 2).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
-    return by_client.transpose(0, 1).flatten(0, 1).contiguous()
+def _from_channels(batch: Tensor, clients: int) -> Tensor:
+    return torch.unflatten(batch, 1, (clients, -1)).transpose(0, 1)
 
 
-def _channels_last(batch: Tensor) -> bool:
+def _channels_last(by_client: Tensor) -> bool:
     """A CPU convolves and pools such images several times faster."""
-    return batch.dim() == 4 and batch.is_cpu and batch.dtype != torch.float64
+    return by_client.dim() == 5 and by_client.is_cpu and by_client.dtype != torch.float64
 
 
 LAYERS: dict[Any, Callable[..., Tensor]] = {

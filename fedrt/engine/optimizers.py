@@ -14,13 +14,14 @@ BETAS, EPSILON = (0.9, 0.999), 1e-8
 
 
 class Optimizer:
-    """One model's optimizer. Its memory is made at the first step, when every client takes part."""
+    """One model's optimizer. Its memory, for so many clients, is made at the first step."""
 
-    def __init__(self, local: Local, memory: dict[str, Any], compiled: bool) -> None:
-        self.local, self.compiled = local, compiled
+    def __init__(self, local: Local, memory: dict[str, Any], clients: int, compiled: bool) -> None:
+        self.local, self.clients, self.compiled = local, clients, compiled
         self.memory: dict[str, Tensor] = memory
 
-    def descend(self, model: Weights, gradient: Weights) -> None:
+    def descend(self, model: Weights, gradient: Weights, descent: Tensor | float) -> None:
+        """`descent` is minus the learning rate, as a tensor where a graph must follow it."""
         local, direction = self.local, gradient.flat
         if local.clip is not None:
             direction.mul_((local.clip / (gradient.norm() + 1e-6)).clamp(max=1)[:, None])
@@ -28,7 +29,7 @@ class Optimizer:
             self._descend_in_one_pass(model, gradient)
             return
         if local.weight_decay and local.optimizer == "adamw":
-            model.add_(model.only(gradient), -local.lr * local.weight_decay)
+            model.add_(model.only(gradient), descent * local.weight_decay)
         elif local.weight_decay:
             gradient.add_(model, local.weight_decay)
         if local.optimizer != "sgd":
@@ -36,7 +37,7 @@ class Optimizer:
         elif local.momentum:
             velocity = self._recall("velocity", direction)
             direction = torch.add(direction, velocity, alpha=local.momentum, out=velocity)
-        model.add_(gradient.like(direction), -local.lr)
+        model.add_(gradient.like(direction), descent)
 
     def _descend_in_one_pass(self, model: Weights, gradient: Weights) -> None:
         local = self.local
@@ -63,7 +64,7 @@ class Optimizer:
 
     def _recall(self, name: str, like: Tensor) -> Tensor:
         if name not in self.memory:
-            self.memory[name] = torch.zeros_like(like)
+            self.memory[name] = like.new_zeros(self.clients, *like.shape[1:])
         return self.memory[name][: len(like)]
 
 

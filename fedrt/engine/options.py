@@ -15,5 +15,7 @@ class EngineOptions(Part):
     """The most clients that a worker takes at once, and that the stacked engine steps together."""
     kernel: Literal["auto", "c", "torch"] = "auto"
     """Whether a stack on a CPU runs on compiled kernels or on PyTorch's operators."""
+    graphs: bool = True
+    """Whether a GPU replays the steps of built-in rules and models. It changes no result."""
     threads: int | None = Field(None, ge=1, le=1024)
     """Threads of each process; by default a worker's share of the cores."""

@@ -71,12 +71,20 @@ class Plan:
     """A stack's draws as tensors that begin with the axes [steps, batches a step, clients].
 
     Clients come in falling order of steps, so those still training are always the first ones.
+    There are at least `slots` of them, and `width` rows for each. What pads these has no share.
     """
 
-    def __init__(self, draws: Sequence[Draws], starts: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        draws: Sequence[Draws],
+        starts: Sequence[int],
+        device: torch.device,
+        slots: int,
+        width: int,
+    ) -> None:
         steps, batches = draws[0].sizes.shape
-        width = max(own.examples.shape[-1] for own in draws)
-        examples = np.zeros((steps, batches, len(draws), width), np.int64)
+        width = max(width, *(own.examples.shape[-1] for own in draws))
+        examples = np.zeros((steps, batches, max(slots, len(draws)), width), np.int64)
         jitter = np.zeros((*examples.shape, 3), np.int64) if draws[0].jitter is not None else None
         sizes = np.zeros(examples.shape[:3], np.int64)
         keys = np.zeros(examples.shape[:3], np.int32)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from fedrt.engine import operators
 from fedrt.engine.context import Context
 from fedrt.engine.dropout import DROPOUTS
+from fedrt.engine.steady import steady
 from fedrt.plugin.layout import Layout
 
 
@@ -36,7 +37,7 @@ class Sequential:
     ) -> tuple[Tensor, Tensor]:
         own = [tensor.squeeze(0) for tensor in tensors]
         self.bind(own, context.training)
-        with _SharedSemantics(context) as mode:
+        with _SharedSemantics(context, inputs.is_cuda) as mode:
             logits = self.module(inputs)
         for index, replacement in self.replaced(own):
             own[index].copy_(replacement.detach())
@@ -56,9 +57,9 @@ class Sequential:
 class _SharedSemantics(TorchFunctionMode):
     """Gives the module what a stack has: keyed dropout, lone examples in BatchNorm, features."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, on_gpu: bool) -> None:
         super().__init__()
-        self.context = context
+        self.context, self.on_gpu = context, on_gpu
         self.features: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,4 +70,4 @@ class _SharedSemantics(TorchFunctionMode):
             return DROPOUTS[func](self.context, *args, **kwargs)
         elif func is functional.batch_norm and args[0].numel() == args[0].shape[1]:
             return operators.batch_norm(self.context, *args, **kwargs)
-        return func(*args, **kwargs)
+        return steady(func, self.on_gpu)(*args, **kwargs)

@@ -17,6 +17,7 @@ from fedrt.engine.dropout import DROPOUTS
 from fedrt.engine.fusion import convolves, fuse
 from fedrt.engine.kernels import Chain
 from fedrt.engine.sequential import Sequential
+from fedrt.engine.steady import steady
 from fedrt.engine.tracing import multiple, name_of, trace
 
 # Operators that need the context even when they touch no weights.
@@ -34,12 +35,14 @@ class Stacked:
         self.chains: dict[bool, Chain | None] = {}
         """In training and out of it: the whole network as one chain of kernels, if it is one."""
         for training in (True, False):
-            graph = _stack(trace(reference, tensors, example, training))
+            graph = _stack(trace(reference, tensors, example, training), example.is_cuda)
             self.chains[training] = fuse(graph, reference.layout, compiled)
             self.programs[training] = _Program(graph)
         inputs = graph.find_nodes(op="placeholder")[1]
         self.channels_last = example.is_cpu and all(map(convolves, inputs.users))
         """Whether images are best handed over with their channels last."""
+        self.normalises = any(node.target is operators.batch_norm for node in graph.nodes)
+        """Whether it must be told which rows are padding."""
 
     def __call__(
         self, tensors: Sequence[Tensor], inputs: Tensor, context: Context
@@ -48,7 +51,7 @@ class Stacked:
         return logits, features
 
 
-def _stack(graph: fx.Graph) -> fx.Graph:
+def _stack(graph: fx.Graph, on_gpu: bool) -> fx.Graph:
     """Rewrites a traced graph to take (context, inputs, *stacked tensors)."""
     inputs, *weights = graph.find_nodes(op="placeholder")
     with graph.inserting_before(inputs):
@@ -57,7 +60,7 @@ def _stack(graph: fx.Graph) -> fx.Graph:
     for node in list(graph.nodes):
         if node.op != "call_function":
             continue
-        sources = node.all_input_nodes
+        sources, node.target = node.all_input_nodes, steady(node.target, on_gpu)
         if node.target is Tensor.view and not isinstance(node.args[-1], torch.dtype):
             # The module's author counted on contiguous images, and ours have their channels last.
             node.target = Tensor.reshape

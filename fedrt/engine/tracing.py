@@ -85,16 +85,21 @@ def _record(
     ]
     reference.bind(copies, training)
     recorder = _Recorder([inputs, *copies])
-    randomness = torch.get_rng_state()
+    randomness = _random_state(example.device)
     with torch.enable_grad(), recorder:
         logits = reference.module(inputs)
-    if not torch.equal(randomness, torch.get_rng_state()):
+    if not torch.equal(randomness, _random_state(example.device)):
         raise Unstackable("draws random numbers outside dropout layers")
     if reference.replaced(copies):
         raise Unstackable("assigns to its own buffers")
     output = recorder.node(logits)
     recorder.graph.output((output, recorder.features or output))
     return recorder.graph
+
+
+def _random_state(device: torch.device) -> Tensor:
+    own = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *own])
 
 
 class _Recorder(TorchFunctionMode):

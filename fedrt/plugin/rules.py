@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, dataclass_transform
+from typing import dataclass_transform
 
 from torch import Tensor
 
@@ -71,9 +71,6 @@ class Rule:
     clients; change them in place only, and read them afterwards from `Trained.rule`. Clients
     train together when their other fields are equal.
     """
-
-    replayable: ClassVar[bool] = True
-    """A GPU replays steps without their Python. False if that differs from step to step."""
 
     def __init_subclass__(cls) -> None:
         dataclass(eq=False)(cls)

@@ -158,9 +158,12 @@ class Weights:
             self.flat[..., mine] = other.flat[..., theirs]
         return self
 
-    def add_(self, other: "Weights", scale: float = 1.0) -> "Weights":
+    def add_(self, other: "Weights", scale: Tensor | float = 1.0) -> "Weights":
         for mine, theirs in overlap(self.layout, other.layout):
-            self.flat[..., mine].add_(other.flat[..., theirs], alpha=scale)
+            if isinstance(scale, Tensor):
+                self.flat[..., mine].addcmul_(other.flat[..., theirs], scale[..., None])
+            else:
+                self.flat[..., mine].add_(other.flat[..., theirs], alpha=scale)
         return self
 
     def _select(self, layout: Layout) -> "Weights":

@@ -5,7 +5,8 @@ from typing import Any
 # fmt: off
 _PUBLIC = {
     "round", "rounds", "format_version", "algorithm", "personalizes", "parameters", "epsilon",
-    "delta", "noise", "public_test", "hardware", "versions",
+    "delta", "noise", "public_test", "hardware", "versions", "repeatable",
+    "nondeterministic_operators",
 }
 _SCORES = {
     "accuracy", "test_loss", "global_accuracy", "final_accuracy", "final_loss", "chance_accuracy",

@@ -138,6 +138,7 @@ class Progress(Observer):
         traffic, seconds = summary.get("bytes", {}), summary.get("seconds", {})
         sizes = ", ".join(f"{k.replace('_', ' ')} {decimal(v)}" for k, v in traffic.items() if v)
         flops = {"clients": summary.get("client_flops"), "server": summary.get("server_flops")}
+        operators = " and ".join(summary.get("nondeterministic_operators", ()))
         lines = {
             "accuracy" if accuracies else "loss": accuracies or losses,
             "clients without test rows": summary.get("clients", {}).get("without_test_data"),
@@ -146,6 +147,7 @@ class Progress(Observer):
             "seconds": ", ".join(f"{name} {value:.2f}" for name, value in seconds.items()),
             "simulated seconds": figures(simulated_seconds="{:,.1f}"),
             "privacy": summary["noise"] and _guarantee(summary),
+            "not repeatable": operators and f"PyTorch has no deterministic form of {operators}",
             "results": self.folder,
         }
         for topic, text in lines.items():

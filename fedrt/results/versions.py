@@ -41,7 +41,8 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
     if summary["format_version"] != 1:
         return summary
     lacking = ["personalization", "finetuning", "split_sha256", "model_code"]
-    lacking += ["chance_accuracy", "chance_loss"]
+    lacking += ["chance_accuracy", "chance_loss", "repeatable", "nondeterministic_operators"]
+    lacking += ["shared_machine"]
     noise = "public" if summary.get("delta") else None
     clustered = {"personalizes": True} if summary.get("algorithm") in ("cfl", "pacfl") else {}
     return _UNKNOWN_COSTS | dict.fromkeys(lacking) | {"noise": noise} | summary | clustered

@@ -81,6 +81,7 @@ def conclude(
         "split_sha256": job.identity["split"],
         "model_sha256": model_sha256,
         "state_sha256": _state_digest(store),
+        **coordinator.conditions(),
         **metrics.totals(itertools.chain([setup], records())),
         "setup": setup,
         **closing_costs(visits, job.fleet, len(placement.trainers)),

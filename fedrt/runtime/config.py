@@ -30,6 +30,8 @@ class EvaluationOptions(Part):
     size, as in FedZoo-Bench, but at most a tenth of the run."""
     personal_every: int = Field(0, ge=0)
     """Rounds between evaluations of personal models; 0 for only at the end."""
+    batch_size: int | None = Field(None, ge=1)
+    """Examples that are scored at once: by default 125 on a CPU, and what suits a GPU's memory."""
     clients: int = Field(5000, ge=0)
     """With more clients than this, a random subset of this size is evaluated."""
     validation: Literal["own", "as_test"] = "own"
@@ -72,7 +74,8 @@ class FaultOptions(Options):
     restarts: int = Field(3, ge=0)
     """How often `fedrt run` goes back to the last checkpoint after losing a process."""
     timeout: float = Field(30, ge=0.1, le=6000)
-    """Seconds without a heartbeat after which a rank counts as lost. A busy rank still beats."""
+    """Seconds without a heartbeat after which a rank counts as lost. A busy rank still beats. A
+    handshake or a transfer may take four times as long, and a second more for each megabyte."""
     nonfinite: Literal["stop", "drop"] = "stop"
     """When a client returns NaN or infinity: stop the run, or drop its update and new state."""
 
@@ -116,13 +119,15 @@ class Config(Options):
     attack: SerializeAsAny[Attack] = Attack()
     """What faulty clients do."""
     workers: int | None = Field(None, ge=0, le=4096)
-    """Worker processes: by default one a GPU or core. With 0, all runs in one process."""
+    """Worker processes: by default one a core, or one for each GPU after the coordinator's. With 0,
+    all runs in one process."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where workers train. `auto` takes GPUs if there are any."""
     engine: EngineOptions = EngineOptions()
     """`auto` stacks clients whenever the model allows it."""
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """`bf16` runs forward and backward passes under autocast. Weights stay float32."""
+    precision: Literal["fp32", "tf32", "bf16"] = "fp32"
+    """`tf32` lets a GPU round the factors of products and convolutions to 10 bits. `bf16` runs
+    forward and backward passes under autocast. Weights stay float32."""
     transfer: Literal["per_client", "pooled"] = "per_client"
     """Send every device's messages, or send shared ones once and sum uploads on the workers."""
     state: StateOptions = StateOptions()

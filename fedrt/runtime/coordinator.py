@@ -6,6 +6,7 @@ from typing import Any
 
 from fedrt.base.errors import Diverged, InputError, RunError
 from fedrt.base.streams import seeded
+from fedrt.engine.arithmetic import NONDETERMINISTIC
 from fedrt.results.folder import RunFolder
 from fedrt.results.identity import FILE, Identity, differences
 from fedrt.results.metrics import mean, personalized
@@ -26,11 +27,14 @@ from fedrt.transport.packing import Message, pack
 # By default a checkpoint waits until the run has spent this many times the last one's cost.
 CHECKPOINT_SPACING = 50
 SERVER, INITIAL, IDENTITY, CLOCK = map(Key, ["server", "initial", "identity", "clock"])
-NORMS = Key("norms")
+NORMS, CONDITIONS = Key("norms"), Key("conditions")
 
 
 class Coordinator:
-    def __init__(self, pool: Pool, folder: RunFolder, store: Store) -> None:
+    def __init__(
+        self, pool: Pool, folder: RunFolder, store: Store, shared_machine: bool = False
+    ) -> None:
+        self.shared_machine = shared_machine
         self.pool, self.folder, self.store, self.ledger = pool, folder, store, pool.ledger
         self.worker, self.job, self.config = pool.own, pool.own.job, pool.own.config
         privacy = self.job.privacy
@@ -106,6 +110,16 @@ class Coordinator:
         files = {key: mark for key, mark in earlier.items() if key.startswith(FILE)} | code.reads()
         moved = code.moved()
         return {key: mark for key, mark in identity.items() if key not in moved} | files
+
+    def conditions(self) -> dict[str, Any]:
+        """What makes the run's bits or its seconds unfit to compare, before an interruption too."""
+        earlier = self.store.recall(CONDITIONS, {})
+        operators = sorted({*earlier.get("nondeterministic_operators", ()), *NONDETERMINISTIC})
+        return {
+            "repeatable": not (operators or self.config.keeps_secret),
+            "nondeterministic_operators": operators,
+            "shared_machine": self.shared_machine or earlier.get("shared_machine", False),
+        }
 
     def _protect_results(self) -> None:
         """Without a checkpoint, a finished run may only be trained again to the same results."""
@@ -188,6 +202,7 @@ class Coordinator:
             packet = pack([self.server.model, self.server.state], payload=False)
         self.store.put(SERVER, packet.copy("cpu"))
         self.store.note(CLOCK, self.server.now)
+        self.store.note(CONDITIONS, self.conditions())
         self.store.note(IDENTITY, self.observed(self.identity))
 
     def _records(self) -> Any:

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 
 from fedrt.base.streams import seeded, stream
-from fedrt.engine.engine import EVALUATION_BATCH
 from fedrt.plugin.algorithm import Algorithm
 from fedrt.plugin.weights import Weights
 from fedrt.results.metrics import Scores
@@ -57,7 +56,8 @@ class Evaluator:
         if model is None or not size:
             return None
         # Shares are whole batches, so every example meets the same arithmetic on any worker count.
-        share = -(-size // (len(pool.ranks) * EVALUATION_BATCH)) * EVALUATION_BATCH
+        batch = pool.own.engine.test_batch
+        share = -(-size // (len(pool.ranks) * batch)) * batch
         with self._evaluating():
             packet, body = pack(model), {"kind": "test", "round": self.server.round}
             spans = [(start, min(start + share, size)) for start in range(0, size, share)]

@@ -174,9 +174,16 @@ class Job:
     @reads.watching()
     def engine(self, device: torch.device) -> Engine:
         config = self.config
-        bfloat16 = config.precision == "bf16"
         return Engine(
-            config.engine, self.scaled, self._build, config.loss, config.seed, device, bfloat16
+            config.engine,
+            self.scaled,
+            self._build,
+            config.loss,
+            config.seed,
+            device,
+            bfloat16=config.precision == "bf16",
+            test_batch=config.eval.batch_size,
+            is_built_in=lambda architecture: not is_reference(architecture or config.model.name),
         )
 
     @cached_property

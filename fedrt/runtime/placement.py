@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
+from fedrt.engine import arithmetic
+from fedrt.runtime.config import Config
+
 # glibc's mallopt parameters.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
@@ -29,6 +32,8 @@ class Placement:
     """What carries the tensors; None in a single process."""
     threads: int
     """The fewest cores that a training rank has to itself."""
+    gpu_bytes: int | None = None
+    """The least memory that a training rank has to itself on its GPU."""
 
     @property
     def trainers(self) -> list[int]:
@@ -81,23 +86,17 @@ def release_threads() -> None:
 
 
 @contextlib.contextmanager
-def repeatable(device: torch.device, threads: int) -> Iterator[None]:
+def repeatable(device: torch.device, config: Config) -> Iterator[None]:
     """Fixes all that changes the bits of a result, and puts it back afterwards."""
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(release_threads)
         undo.callback(torch.set_flush_denormal, not bool(torch.tensor(1e-40) * 1))
         release_threads()
-        torch.set_num_threads(threads)
+        torch.set_num_threads(config.engine.threads or 1)
         # Denormal weights slow a CPU's convolutions many times over.
         torch.set_flush_denormal(True)
         if device.type == "cuda":
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.enter_context(torch.cuda.device(device))
-            undo.enter_context(
-                torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-            )
-            before = torch.are_deterministic_algorithms_enabled()
-            undo.callback(torch.use_deterministic_algorithms, before)
-            torch.use_deterministic_algorithms(True, warn_only=True)
+        undo.enter_context(arithmetic.pinned(device, config.precision == "tf32"))
         yield

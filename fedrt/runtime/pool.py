@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from fedrt.base import reads
 from fedrt.base.errors import InputError, RunError
+from fedrt.engine.arithmetic import NONDETERMINISTIC
 from fedrt.runtime.ledger import Ledger
 from fedrt.runtime.worker import Worker
 from fedrt.transport.control import Hub
@@ -124,6 +125,7 @@ class Pool:
         with self.ledger.phase("transfer"):
             reply = expect(self.links.tensors, rank, announced)()
         reads.note(map(tuple, reply.body.get("reads", ())))
+        NONDETERMINISTIC.update(reply.body.get("nondeterministic", ()))
         if self.ledger.trace:
             name = self.ledger.whole or "compute"
             self.ledger.trace.add(rank, name, reply.body["started"], reply.body["seconds"])

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from fedrt.base.errors import InputError, LinkError, RunError
+from fedrt.base.errors import InputError, RunError, TransferError
 from fedrt.base.references import spell
 from fedrt.results.folder import RunFolder
 from fedrt.results.observers import Callback, Discreet, Observer, Observers, Progress
 from fedrt.results.prometheus import Prometheus
 from fedrt.results.tensorboard import TensorBoard
 from fedrt.results.trace import Trace
+from fedrt.runtime.config import Config
 from fedrt.runtime.coordinator import Coordinator
 from fedrt.runtime.job import Job
 from fedrt.runtime.ledger import Ledger
@@ -24,6 +25,7 @@ from fedrt.runtime.pool import Links, Pool
 from fedrt.runtime.store import SpillError, Store
 from fedrt.runtime.worker import Worker
 from fedrt.transport.control import Hub, Spoke
+from fedrt.transport.guard import Guard
 from fedrt.transport.link import announcement, expect, send_buffers
 from fedrt.transport.meeting import Meeting, use_interface_of
 from fedrt.transport.packing import Message
@@ -38,6 +40,8 @@ class Assignment:
     folder: RunFolder
     force: bool = False
     on_round: Callable[[dict[str, Any]], None] | None = None
+    shared_machine: bool = False
+    """Whether other runs of a sweep may be under way beside this one."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class World:
     address: str
     on_loss: Callable[[int], None] = field(repr=False)
     """Ends the process when another rank is lost. The main thread may be stuck in a transfer."""
+    on_stall: Callable[[str], None] = field(repr=False)
+    """Ends it, with this message, when a transfer is past its deadline."""
 
 
 def coordinate(job: Job, placement: Placement, assignment: Assignment, world: World | None) -> None:
@@ -56,7 +62,7 @@ def coordinate(job: Job, placement: Placement, assignment: Assignment, world: Wo
     device = torch.device(placement.seats[0].device)
     with contextlib.ExitStack() as stack:
         stack.enter_context(_disk_errors(folder))
-        stack.enter_context(repeatable(device, config.engine.threads or 1))
+        stack.enter_context(repeatable(device, config))
         shown: list[Observer] = [] if config.quiet else [Progress(folder.path, config.rounds)]
         displays = Discreet(shown, job.public_test) if job.config.keeps_secret else Observers(shown)
         observers = Observers([displays])
@@ -77,13 +83,13 @@ def coordinate(job: Job, placement: Placement, assignment: Assignment, world: Wo
         store = Store(folder.path / "state.spill", int(config.state.cache_mb * 1e6))
         stack.callback(store.close)
 
-        links = _link_coordinator(job, placement, world, device) if world else None
+        links = _link_coordinator(job, placement, world) if world else None
         worker = Worker(job, device)
         digests = {worker.frozen_digest()}
         for _ in placement.seats[1:] if links else ():
             digests.add(_expect(links, "ready"))
         pool = Pool(worker, placement.trainers, links, Ledger(device, trace))
-        Coordinator(pool, folder, store).run(
+        Coordinator(pool, folder, store, assignment.shared_machine).run(
             placement, observers, assignment.force, len(digests) > 1
         )
         if links:
@@ -93,16 +99,14 @@ def coordinate(job: Job, placement: Placement, assignment: Assignment, world: Wo
 def work(job: Job, placement: Placement, world: World) -> None:
     meeting, timeout = world.meeting, job.config.faults.timeout
     device = torch.device(placement.seats[meeting.rank].device)
-    with repeatable(device, job.config.engine.threads or 1):
+    with repeatable(device, job.config):
         spoke = Spoke()
         spoke.on_loss = world.on_loss
         meeting.post("key", spoke.public_key.decode())
         endpoint, key = meeting.read("hub", 0)
         spoke.connect(endpoint, key.encode(), timeout)
         spoke.send({"hello": True})
-        tensors = _link_tensors(placement, world, device)
-        has_crew = job.config.transfer == "pooled" and meeting.ranks > 2
-        crew = Crew(meeting.ranks, placement.crew_backend, device) if has_crew else None
+        tensors, crew = link_tensors(job.config, placement, world)
         tasks: deque[Callable[[], Message]] = deque()
         try:
             worker = Worker(job, device, crew)
@@ -116,7 +120,7 @@ def work(job: Job, placement: Placement, world: World) -> None:
                 reply.body["receiving"] = receiving
                 spoke.send(announcement(reply))
                 send_buffers(tensors, 0, reply)
-        except LinkError:
+        except TransferError:
             raise
         except (InputError, RunError) as error:
             # The coordinator reports it. Its exit then ends this process.
@@ -128,7 +132,21 @@ def work(job: Job, placement: Placement, world: World) -> None:
         spoke.close()
 
 
-def _link_coordinator(job: Job, placement: Placement, world: World, device: torch.device) -> Links:
+def link_tensors(
+    config: Config, placement: Placement, world: World
+) -> tuple[TensorLink, Crew | None]:
+    """Every rank calls this at once."""
+    assert placement.backend
+    rank, ranks = world.meeting.rank, world.meeting.ranks
+    device = torch.device(placement.seats[rank].device)
+    use_interface_of(world.address)
+    guard = Guard(rank, config.faults.timeout, world.on_stall)
+    link = TensorLink(world.meeting.store, rank, ranks, placement.backend, device, guard)
+    has_crew = config.transfer == "pooled" and ranks > 2
+    return link, Crew(link, placement.crew_backend) if has_crew else None
+
+
+def _link_coordinator(job: Job, placement: Placement, world: World) -> Links:
     meeting, workers = world.meeting, range(1, len(placement.seats))
     before = open_sockets()
     hub = Hub()
@@ -139,16 +157,9 @@ def _link_coordinator(job: Job, placement: Placement, world: World, device: torc
     # No worker says more before the tensor link is up, which needs the coordinator.
     for _ in workers:
         hub.receive()
-    tensors = _link_tensors(placement, world, device)
+    tensors, _ = link_tensors(job.config, placement, world)
     counters = SocketCounters(before) if placement.backend == "gloo" else None
     return Links(hub, tensors, counters, placement.depth)
-
-
-def _link_tensors(placement: Placement, world: World, device: torch.device) -> TensorLink:
-    assert placement.backend
-    meeting = world.meeting
-    use_interface_of(world.address)
-    return TensorLink(meeting.store, meeting.rank, meeting.ranks, placement.backend, device)
 
 
 def _expect(links: Links | None, word: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fedrt.base.reads import READS
+from fedrt.engine.arithmetic import NONDETERMINISTIC
 from fedrt.plugin.weights import Weights
 from fedrt.runtime.device import Site
 from fedrt.runtime.driver import Work, blame, drive
@@ -38,6 +39,8 @@ class Worker:
         reply.body.update(started=started, seconds=time.perf_counter() - clock)
         if len(READS) > self._reads_told:
             reply.body["reads"], self._reads_told = READS[self._reads_told :], len(READS)
+        if NONDETERMINISTIC:
+            reply.body["nondeterministic"] = sorted(NONDETERMINISTIC)
         return reply
 
     def frozen(self) -> list[torch.Tensor]:

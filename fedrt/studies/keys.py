@@ -8,7 +8,7 @@ from fedrt.launcher.settings import OPERATIONAL, under
 # They change its speed, what it records on the way, and at most its rounding or its luck.
 INCIDENTAL = (
     *OPERATIONAL, "engine", "transfer", "format_version", "eval.every", "eval.personal_every",
-    "eval.convergence", "privacy.seed",
+    "eval.convergence", "eval.batch_size", "privacy.seed",
 )
 # They state the problem. Where several would tell the same runs apart, the first does.
 CONDITIONS = (

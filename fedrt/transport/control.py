@@ -10,7 +10,7 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from fedrt.base.errors import RunError, link_errors
+from fedrt.base.errors import LinkError, RunError
 
 LARGEST_MESSAGE = 256 * 2**20
 LINGER_MS = 1000
@@ -157,8 +157,10 @@ class Hub(Channel):
         return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def send(self, rank: int, body: dict[str, Any]) -> None:
-        with link_errors(zmq.ZMQError):
+        try:
             self.socket.send_multipart([self._routes[rank], self._encode(body)])
+        except zmq.ZMQError as error:
+            raise LinkError(f"The control link to rank {rank} broke ({error}).") from error
 
     def ready(self, seconds: float = 0) -> bool:
         """Whether `receive` would return at once."""

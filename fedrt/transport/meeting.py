@@ -16,6 +16,7 @@ import psutil
 import torch.distributed as dist
 
 from fedrt.base.errors import InputError, RunError
+from fedrt.transport.guard import name_ranks
 from fedrt.transport.signing import SECRET_LINE, SignedStore
 
 # Another host may have a dataset to download and decode first.
@@ -49,7 +50,7 @@ class Meeting:
         self.store.set(f"{topic}/{self.rank}", json.dumps(value))
 
     def read(self, topic: str, rank: int) -> Any:
-        for _ in _waiting(self.rank, f"rank {rank}"):
+        for _ in _waiting(self.rank, [rank]):
             if self.store.check([f"{topic}/{rank}"]):
                 break
             if self.store.check(["withdrawn"]):
@@ -78,8 +79,10 @@ def _lead(store: dist.Store, ranks: int, secret: str) -> SignedStore:
     attempt = secrets.token_hex(16)
     with contextlib.nullcontext(secret) if secret else _handing_out(attempt) as secret:
         signed, answered = SignedStore(store, attempt, secret), set()
-        for _ in _waiting(0, "the other ranks"):
-            if not (missing := [r for r in range(1, ranks) if not signed.check([f"here/{r}"])]):
+        missing = list(range(1, ranks))
+        for _ in _waiting(0, missing):
+            missing[:] = [rank for rank in missing if not signed.check([f"here/{rank}"])]
+            if not missing:
                 break
             _heed_refusal(store)
             for key in (f"fedrt/greeting/{rank}" for rank in missing):
@@ -94,7 +97,7 @@ def _follow(store: dist.Store, rank: int, secret: str) -> SignedStore:
     """The greeting is new, so no recording of an earlier job can answer it."""
     store.set(f"fedrt/greeting/{rank}", greeting := secrets.token_hex(16))
     greeting = greeting.encode().hex()
-    for _ in _waiting(rank, "rank 0"):
+    for _ in _waiting(rank, [0]):
         if store.check([f"fedrt/answer/{greeting}"]):
             break
         _heed_refusal(store)
@@ -141,16 +144,16 @@ def _handed_out(attempt: str) -> str:
     return secrets.token_hex()
 
 
-def _waiting(rank: int, whom: str) -> Iterator[None]:
+def _waiting(rank: int, awaited: list[int]) -> Iterator[None]:
     """Paces a poll. The store's own wait would hold off Ctrl-C until it returned."""
     start, announces = time.monotonic(), rank == 0
     while (waited := time.monotonic() - start) < PATIENCE_SECONDS:
         yield
         if announces and waited > SILENT_SECONDS:
-            logging.getLogger("fedrt").warning("Still waiting for %s.", whom)
+            logging.getLogger("fedrt").warning("Still waiting for %s.", name_ranks(awaited))
             announces = False
         time.sleep(min(0.002 + waited / 20, 0.05))
-    raise RunError(f"Gave up waiting for {whom} after {waited:,.0f} seconds.")
+    raise RunError(f"Gave up waiting for {name_ranks(awaited)} after {waited:,.0f} seconds.")
 
 
 def address_toward(host: str) -> str:

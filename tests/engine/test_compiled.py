@@ -230,10 +230,10 @@ def test_the_short_cut_resumes_with_its_momentum(only):
 
 
 def test_without_a_compiler_the_run_says_so_and_a_pinned_kernel_is_refused(monkeypatch):
-    assert choose(engine_for(WHOLE["mlp"], "auto"), "cpu", 4, 2, 1)[0].kernel == "c"
+    assert choose(engine_for(WHOLE["mlp"], "auto"), "cpu", 4, 16, 2, 1)[0].kernel == "c"
     monkeypatch.setenv("CC", "no-such-cc")
     assert kernels.obstacle()
-    options, (note,) = choose(engine_for(WHOLE["mlp"], "auto"), "cpu", 4, 2, 1)
+    options, (note,) = choose(engine_for(WHOLE["mlp"], "auto"), "cpu", 4, 16, 2, 1)
     assert (options.name, options.kernel) == ("stacked", "torch")
     assert "no C compiler 'no-such-cc'" in note
     with pytest.raises(InputError, match=r"no-such-cc.*engine\.kernel=torch"):

@@ -108,15 +108,24 @@ def tokens(count=60):
 
 
 def make_engine(
-    factory, name, dataset=None, loss="cross_entropy", device="cpu", double=True, kernel="auto"
+    factory,
+    name,
+    dataset=None,
+    loss="cross_entropy",
+    device="cpu",
+    double=True,
+    kernel="auto",
+    **options,
 ):
+    """The module counts as built in, so a GPU replays its steps."""
     dataset = dataset or (tokens() if factory is Tied else images())
 
     def build(_):
         return factory().double() if double else factory(), []
 
+    options = EngineOptions(name=name, kernel=kernel, **options)
     return Engine(
-        EngineOptions(name=name, kernel=kernel), dataset, build, loss, 0, torch.device(device)
+        options, dataset, build, loss, 0, torch.device(device), is_built_in=lambda _: True
     )
 
 

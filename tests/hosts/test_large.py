@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fedrt
+from fedrt.transport.guard import Guard
 from fedrt.transport.link import announcement, expect, send_buffers
 from fedrt.transport.meeting import use_interface_of
 from fedrt.transport.packing import Message, pack, unpack
@@ -22,7 +23,8 @@ def test_a_tensor_past_2_gib_arrives_whole(launch, tmp_path):
 
     def link(rank):
         use_interface_of("127.0.0.1")
-        return TensorLink(dist.FileStore(str(tmp_path / "store"), 2), rank, 2, "gloo", CPU)
+        store = dist.FileStore(str(tmp_path / "store"), 2)
+        return TensorLink(store, rank, 2, "gloo", CPU, Guard(rank, 30, print))
 
     def send():
         tensors = link(0)

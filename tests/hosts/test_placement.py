@@ -43,7 +43,7 @@ def test_the_table(gpus, ranks, expected, backend, coordinator_trains):
 
 @pytest.mark.parametrize(
     ("own", "cohort", "workers"),
-    [(host(4), 10, 3), (host(4), 2, 1), (host(1), 10, 1), (host(quota=3), 10, 3), (host(), 5, 5)],
+    [(host(4), 10, 3), (host(4), 2, 1), (host(1), 10, 0), (host(quota=3), 10, 3), (host(), 5, 5)],
 )
 def test_by_default_no_gpu_or_core_idles_while_a_client_waits(own, cohort, workers):
     assert own.default_workers(cohort) == workers

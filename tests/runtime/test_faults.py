@@ -36,7 +36,7 @@ STATEFUL = {
 }
 # From a step to the rank that takes it, the function that does, and the call that goes wrong.
 STEPS = {
-    "start": (2, ranks, "_link_tensors", 1),
+    "start": (2, ranks, "link_tensors", 1),
     "download": (1, ranks, "expect", 6),
     "training": (2, Engine, "train", 5),
     "upload": (1, ranks, "send_buffers", 6),
@@ -56,7 +56,7 @@ def sabotage(monkeypatch, step, how, marker):
     original, calls = getattr(owner, name), itertools.count(1)
 
     def broken(*args):
-        own = dist.get_rank() if dist.is_initialized() else args[1].meeting.rank
+        own = dist.get_rank() if dist.is_initialized() else args[2].meeting.rank
         if own == rank and next(calls) == call and not (marker and marker.exists()):
             if marker:
                 marker.touch()
