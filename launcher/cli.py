@@ -16,7 +16,8 @@ COMMANDS = {
     "run": ("[PRESET | FILE.toml] [key=value ...]", "Train, and write a run folder."),
     "resume": ("RUN_DIR [workers=N] [rounds=N] [force=true]", "Go on from the last checkpoint."),
     "sweep": (
-        "[NAME | PRESET | FILE.toml] [key=a,b,c ...] [seed=0..2] [select=KEY] [dry_run=true]",
+        "[NAME | PRESET | FILE.toml] [key=a,b,c ...] [seed=0..2] [select=KEY] "
+        "[parallel=N|auto] [shard=I/N] [dry_run=true]",
         "Run a grid, or go on with one. Without arguments, list the named sweeps.",
     ),
     "report": (
@@ -33,12 +34,16 @@ COMMANDS = {
         "[PRESET | FILE.toml] [key=value ...] [plot=FILE.png] [save=FILE.npz]",
         "Show, draw or save how the data is divided.",
     ),
+    "doctor": (
+        "[device=cpu|cuda] [timeout=SECONDS] [out=FILE.json]",
+        "Check this machine or, under torchrun, the cluster.",
+    ),
     "list": (
         "[methods | data | models | partitions | simulation | presets | options]",
         "Show what there is to choose from.",
     ),
 }
-STUDIES = ("sweep", "report", "advise")
+HOMES = {"sweep": "studies", "report": "studies", "advise": "studies", "doctor": "doctor"}
 EXAMPLES = """examples:
   fedrt run
   fedrt run algorithm=fedprox algorithm.mu=0.01 partition=dirichlet partition.alpha=0.1
@@ -67,7 +72,7 @@ def main() -> None:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        package = "studies" if command in STUDIES else "launcher"
+        package = HOMES.get(command, "launcher")
         getattr(importlib.import_module(f"fedrt.{package}.commands"), f"{command}_command")(words)
     except InputError as error:
         _fail(str(error), 2)

@@ -60,8 +60,8 @@ def configure(layers: Sequence[Layer], model: str = "mlp", partition: str = "iid
     for key, kind in SECTIONS.items():
         options = {k.partition(".")[2]: v for k, v in settings.items() if k.startswith(f"{key}.")}
         kind = CHOOSERS[key](options["name"]) if key in CHOOSERS else kind
-        values[key] = _build(kind, options, f"{key}.")
-    return _build(Config, values, "")
+        values[key] = build_options(kind, options, f"{key}.")
+    return build_options(Config, values, "")
 
 
 def method_settings(preset: Layer, typed: Layer) -> Layer:
@@ -140,7 +140,7 @@ def _merge(layers: Iterable[Layer]) -> Layer:
     return settings
 
 
-def _build(kind: type[T], options: Mapping[str, Any], prefix: str) -> T:
+def build_options(kind: type[T], options: Mapping[str, Any], prefix: str) -> T:
     fields = {name.lower(): name for name in kind.model_fields} | {n: n for n in kind.model_fields}
     given: dict[str, Any] = {}
     for option, value in options.items():

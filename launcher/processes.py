@@ -20,7 +20,14 @@ import torch
 import torch.distributed as dist
 
 from fedrt.base.errors import InputError, LinkError, RunError
-from fedrt.launcher.lifeline import COURTESY_SECONDS, LOST, POLL_SECONDS, follow_parent, leave
+from fedrt.launcher.lifeline import (
+    COURTESY_SECONDS,
+    LOST,
+    POLL_SECONDS,
+    follow_parent,
+    leave,
+    status_of,
+)
 from fedrt.launcher.shipping import Shipment, main_hidden
 from fedrt.results.observers import Callback
 from fedrt.runtime.job import Job
@@ -63,17 +70,17 @@ def launch(job: Job, placement: Placement, assignment: Assignment) -> None:
     )
 
 
-def can_fork() -> bool:
+def ready_to_fork(threads: int | None) -> bool:
     """A forked rank inherits torch and the data. Where torch sees a GPU, autograd forbids it."""
-    return sys.platform == "linux" and not torch.cuda.device_count()
+    possible = sys.platform == "linux" and not torch.cuda.device_count()
+    return possible and (release_threads() or threads == 1)
 
 
 def _attempt(job: Job, placement: Placement, assignment: Assignment, relay: Relay) -> str | None:
     """Returns why the ranks must start again, or None when the run is finished."""
-    forks = can_fork()
+    forks = ready_to_fork(job.config.engine.threads)
     context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
     cargo = job if forks else Shipment.of(job)
-    release_threads()
     reports, reporter = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(prefix="fedrt-") as folder, reports, reporter:
         # A store in a private file opens no port.
@@ -119,8 +126,7 @@ def _supervise(
             raise (InputError if kind == "refused" else RunError)(text)
         for rank, (process, status) in enumerate(zip(processes, statuses, strict=True)):
             if status:
-                how = signal.Signals(-status).name if status < 0 else f"status {status}"
-                return f"Rank {rank} ended with {how}."
+                return f"Rank {rank} ended with {status_of(status)}."
             with contextlib.suppress(psutil.Error):
                 if status == 0 or psutil.Process(process.pid).status() != psutil.STATUS_STOPPED:
                     awake[rank] = time.monotonic()
@@ -161,7 +167,7 @@ def _rank(
 
     try:
         job = cargo.open() if isinstance(cargo, Shipment) else cargo
-        pin(placement.seats[rank], job.config.engine.threads or 1)
+        pin(placement.seats[rank].cores, job.config.engine.threads or 1)
         follow_parent(parent)
         ranks = len(placement.seats)
         meeting = Meeting(dist.FileStore(str(store), -1), rank, ranks, secret)

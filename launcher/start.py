@@ -19,7 +19,7 @@ from fedrt.launcher.settings import OPERATIONAL, under
 from fedrt.results.folder import LOCK, SECRET, RunFolder
 from fedrt.results.stored import StoredRun
 from fedrt.runtime.job import Job
-from fedrt.runtime.placement import pin
+from fedrt.runtime.placement import Placement, pin
 from fedrt.runtime.ranks import Assignment, coordinate
 from fedrt.transport.meeting import Meeting
 
@@ -40,15 +40,16 @@ def start(
     force: bool = False,
 ) -> Path:
     with torchrun.peers() as meeting:
-        return _start(load_job(layers), meeting, on_round, resumed, force)
+        return start_job(load_job(layers), meeting, on_round, resumed, force)
 
 
-def _start(
+def start_job(
     job: Job,
     meeting: Meeting | None,
     on_round: OnRound | None,
     resumed: RunFolder | None,
     force: bool,
+    shared_machine: bool = False,
 ) -> Path:
     launched = Launch.recall(meeting)
     if meeting:
@@ -56,15 +57,12 @@ def _start(
         if meeting.rank:
             return torchrun.serve(job, placement, world, launched)
     else:
-        host, world = Host.here(job.config.device), None
-        workers = 0 if torchrun.is_rank() else job.config.workers
-        workers = host.default_workers(job.cohort) if workers is None else workers
-        placement = place([(host, workers + 1)])
+        world, placement = None, place_here(job)
     job = resolve(job, placement)
     out, label = job.config.out, _short(job.config.algorithm.name)
     folder = resumed or launched.folder(out, lambda: RunFolder.create(out, label))
     launched.remember(folder.path, placement.seats[0].host)
-    assignment = Assignment(folder, force, on_round)
+    assignment = Assignment(folder, force, on_round, shared_machine)
     try:
         with folder.lock():
             if job.privacy:
@@ -73,7 +71,7 @@ def _start(
                 folder.write_config(job.config)
             if world:
                 world = torchrun.announce(job, folder, world)
-                pin(placement.seats[0], job.config.engine.threads or 1)
+                pin(placement.seats[0].cores, job.config.engine.threads or 1)
             if world or not placement.backend:
                 coordinate(job, placement, assignment, world)
             else:
@@ -85,6 +83,11 @@ def _start(
             _remove_if_unused(folder)
         raise
     return folder.path
+
+
+def place_here(job: Job) -> Placement:
+    host, workers = Host.here(job.config.device), 0 if torchrun.is_rank() else job.config.workers
+    return place([(host, 1 + (host.default_workers(job.cohort) if workers is None else workers))])
 
 
 def saved_layers(folder: Path, changes: Layer, shared: bool = False) -> list[Layer]:

@@ -116,7 +116,7 @@ def serve(job: Job, placement: Placement, world: World, launch: Launch) -> Path:
     chosen = world.meeting.read("chosen", 0)
     launch.remember(Path(chosen["folder"]), placement.seats[0].host)
     config = job.config.model_copy(update={"engine": EngineOptions(**chosen["engine"])})
-    pin(placement.seats[world.meeting.rank], config.engine.threads or 1)
+    pin(placement.seats[world.meeting.rank].cores, config.engine.threads or 1)
     work(dataclasses.replace(job, config=config), placement, world)
     return Path(chosen["folder"])
 

@@ -1,5 +1,6 @@
 """What a step rule is handed: one step's batch for all the clients that are still training."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -97,6 +98,11 @@ class StackOutput(Output):
             total, seed = (loss.dot(shares), None) if shares.is_cpu else (loss, shares)
         parts = torch.autograd.grad(total, leaves, seed, materialize_grads=True)
         self.passes.append((self.kind._replace(differentiates=self.trainable), self.index))
+        return self._join(parts)
+
+    # The zeros that an older torch gives for an unused weight ask for a gradient themselves.
+    @torch.no_grad()
+    def _join(self, parts: Sequence[Tensor]) -> Weights:
         clients, flat = self.context.clients, self.context.gradient
         if flat is None and all(part.is_contiguous() for part in parts):
             return Weights(self.trainable, torch.cat([part.view(clients, -1) for part in parts], 1))

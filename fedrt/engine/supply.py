@@ -49,7 +49,7 @@ class Supply:
         return values.index_select(0, self._now(places, window).flatten())
 
     def inputs(self, window: Window, channels_last: bool) -> Tensor:
-        rows = self._now(self.sources["inputs"][1], window).flatten()
+        rows = self._now(self.sources["inputs"][1], window).flatten().contiguous()
         return self.table.inputs(rows, self._jitter(window), channels_last)
 
     def _jitter(self, window: Window) -> Tensor | None:

@@ -65,8 +65,8 @@ class RunFolder:
         return resume_command(self.path)
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
-        lock = filelock.FileLock(self.path / LOCK, blocking=False)
+    def lock(self, part: str = "", seconds: float = 0) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / f"{LOCK}{part}", timeout=seconds)
         try:
             lock.acquire()
         except filelock.Timeout as error:

@@ -24,6 +24,7 @@ from fedrt.runtime.constants import Constants
 
 # Their versions stand for their code.
 LIBRARIES = ("fedrt.", "torch.", "pydantic.")
+INERT = ("__doc__", "__firstlineno__")
 PLAIN = bool | int | float | str
 _LOADED: dict[Path, tuple[object, str | None]] = {}
 """For each module that a run has used, which import of it that was, and its digest then."""
@@ -122,7 +123,7 @@ def _walk(item: Any, seen: set[int]) -> Iterator[Any]:
     elif getattr(item, "__module__", None) == "__main__" and id(item) not in seen:
         seen.add(id(item))
         if inspect.isclass(item):
-            members = [own for name, own in vars(item).items() if name != "__doc__"]
+            members = [own for name, own in vars(item).items() if name not in INERT]
             for member in (*item.__bases__, *members):
                 yield from _walk(member, seen)
         elif inspect.isfunction(item):

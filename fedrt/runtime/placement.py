@@ -61,11 +61,11 @@ class Placement:
         return lines
 
 
-def pin(seat: Seat, threads: int) -> None:
+def pin(cores: tuple[int, ...], threads: int) -> None:
     """For a process of our own, before it starts any thread."""
     # Threads that outnumber their cores would spin against each other.
-    if len(seat.cores) >= threads and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, seat.cores)
+    if len(cores) >= threads and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
     # A step frees and allocates the same megabytes again; returning them costs a fault a page.
     with contextlib.suppress(AttributeError, OSError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
@@ -79,10 +79,20 @@ def release_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def release_threads() -> None:
-    """Ends OpenMP's idle threads, which a fork would lose and a change of mode would miss."""
+def release_threads() -> bool:
+    """Ends OpenMP's idle threads, for which a fork would wait. An older torch's OpenMP cannot."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).omp_pause_resource_all(1)
+        return bool(ctypes.CDLL(None).omp_pause_resource_all(1) == 0)
+    return False
+
+
+def _flush_denormals(flush: bool) -> None:
+    """torch sets the mode in this thread alone, so OpenMP's threads are made to copy it."""
+    torch.set_flush_denormal(flush)
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        process, mode = ctypes.CDLL(None), ctypes.create_string_buffer(256)
+        process.fegetenv(mode)
+        process.GOMP_parallel(process.fesetenv, mode, torch.get_num_threads(), 0)
 
 
 @contextlib.contextmanager
@@ -90,12 +100,10 @@ def repeatable(device: torch.device, config: Config) -> Iterator[None]:
     """Fixes all that changes the bits of a result, and puts it back afterwards."""
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.callback(release_threads)
-        undo.callback(torch.set_flush_denormal, not bool(torch.tensor(1e-40) * 1))
-        release_threads()
+        undo.callback(_flush_denormals, not bool(torch.tensor(1e-40) * 1))
         torch.set_num_threads(config.engine.threads or 1)
         # Denormal weights slow a CPU's convolutions many times over.
-        torch.set_flush_denormal(True)
+        _flush_denormals(True)
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
         undo.enter_context(arithmetic.pinned(device, config.precision == "tf32"))

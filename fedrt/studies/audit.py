@@ -54,6 +54,12 @@ def _warnings(setting: Setting, comparison: Comparison) -> Iterator[str]:
         if failed := [f"seed {entry.seed} {cause}" for entry, cause in row.failures.items()]:
             count = f"{len(failed)} of {counted(len(row.attempts), 'seed')}"
             yield f"{row.label} failed under {count}: {some(failed, '; ').rstrip('.')}."
+        names = {n for e in row.attempts for n in e.summary.nondeterministic_operators or ()}
+        if names:
+            yield (
+                f"{row.label} does not repeat bit for bit: PyTorch has no deterministic form of "
+                f"{' and '.join(sorted(names))}."
+            )
     if any(keeps_secret(row.config) for row in setting.rows):
         yield (
             "A private run shows only its global model's scores on a public test set. For all "
@@ -77,7 +83,16 @@ def _warnings(setting: Setting, comparison: Comparison) -> Iterator[str]:
 
     if differ(lambda entry: entry.summary.versions):
         yield "The runs used different versions of fedrt, PyTorch, NumPy or Python."
-    if differ(lambda e: (e.summary.hardware, e.config.get("workers"), e.config.get("device"))):
+    shared = sorted(
+        r.label for r in setting.rows if any(e.summary.shared_machine for e in r.entries)
+    )
+    if shared:
+        yield f"Seconds are left out for runs that shared a machine: {some(shared)}."
+    alone = (entry for entry in setting.entries if not entry.summary.shared_machine)
+    if (
+        len({str((e.summary.hardware, *map(e.config.get, ("workers", "device")))) for e in alone})
+        > 1
+    ):
         yield "Seconds are not comparable: the runs had different hardware or numbers of workers."
     if edited := sorted(row.label for row in setting.rows if _is_edited(row.entries)):
         yield f"The code changed between the seeds of {some(edited)}."

@@ -24,16 +24,21 @@ def sweep_command(words: list[str]) -> None:
     source, layer = _parse(words)
     dry_run, force, quiet = (_flag(layer, key) for key in ("dry_run", "force", "quiet"))
     out, select = layer.pop("out", None), _listed(layer, "select")
-    sweep = Sweep.of(source, {key: _axis(key, word) for key, word in layer.items()}, out, select)
+    pace = layer.pop("parallel", None), layer.pop("shard", "0/1")
+    axes = {key: _axis(key, word) for key, word in layer.items()}
+    sweep = Sweep.of(source, axes, out, select, *pace)
     if dry_run:
         print(sweep.describe())
         return
     failures = sweep.run(force, quiet)
-    report = sweep.report()
-    if not quiet:
+    command = f"fedrt report {shlex.quote(str(sweep.out))} out=report.html"
+    report = sweep.report() if sweep.shard.count == 1 else None
+    if report and not quiet:
         print()
         report.show()
-        print(f"For plots and more: fedrt report {shlex.quote(str(sweep.out))} out=report.html")
+        print(f"For plots and more: {command}")
+    elif not quiet:
+        print(f"Once every shard has ended: {command}")
     if failures:
         raise RunError(
             f"{counted(len(failures), 'run')} failed; {sweep.out / 'sweep.json'} has the causes. "

@@ -103,6 +103,10 @@ class Entry:
         """Whether this is the first half of a run that went on to fine-tune."""
         return not self.tuned and bool(self.run.config.get("finetune.epochs"))
 
+    @property
+    def timed(self) -> bool:
+        return not (keeps_secret(self.config) or self.summary.shared_machine)
+
     def scores(self, name: str) -> list[float]:
         """A column of clients.csv, for the clients that trained and have data to be scored on."""
         values = (self.score(client, name) for client in self.run.clients if not client.newcomer)
@@ -123,7 +127,7 @@ class Entry:
                 "bytes": _running(own.payload for own in steps),
                 "client_flops": _running(own.client_flops for own in steps),
                 "server_flops": _running(own.server_flops for own in steps),
-                "seconds": _running(own.training_seconds for own in steps),
+                "seconds": _running(own.training_seconds for own in steps) if self.timed else [],
                 "simulated_seconds": [own.simulated_seconds for own in rounds],
             }
         return {

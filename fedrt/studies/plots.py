@@ -22,7 +22,6 @@ from fedrt.studies.figures import CLOCKS, CURVES, MEASURES
 from fedrt.studies.formats import MARK
 from fedrt.studies.keys import printable
 from fedrt.studies.rows import Row, Setting
-from fedrt.studies.runs import keeps_secret
 
 WIDTH = 10.0
 # Okabe and Ito's colours, which readers with any colour vision tell apart.
@@ -220,7 +219,7 @@ def to_pdf(plots: Sequence[Plot]) -> bytes:
 
 
 def _time(setting: Setting) -> Plot | None:
-    timed = (row for row in setting.rows if row.entries and not keeps_secret(row.config))
+    timed = (row for row in setting.rows if row.entries and all(e.timed for e in row.entries))
     if not (rows := [row for row in timed if not row.entries[0].tuned][:MAX_ROWS]):
         return None
     figure = Figure((WIDTH, 1.2 + 0.3 * len(rows)))

@@ -2,8 +2,10 @@
 
 import contextlib
 import time
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from fedrt.results.observers import outlier_warning
@@ -27,63 +29,63 @@ class Task:
 
 
 @dataclass
-class Progress:
-    """`round` runs in the coordinator's process, on a copy made when that run started."""
-
-    tasks: list[Task]
-    quiet: bool
-    position: int = 0
-    seconds: dict[str, float] = field(default_factory=dict)
-    costs: dict[str, float] = field(default_factory=dict)
-    began: float = 0.0
-    printed: float = 0.0
+class UnderWay:
+    began: float
+    spent: float = 0.0
     warned: bool = False
+
+
+class Progress:
+    def __init__(self, tasks: dict[Path, Task], quiet: bool, lanes: int = 1) -> None:
+        self.left, self.total, self.quiet, self.lanes = dict(tasks), len(tasks), quiet, lanes
+        self.running: dict[Path, UnderWay] = {}
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.costs: dict[str, float] = defaultdict(float)
+        self.printed = 0.0
 
     def say(self, text: str) -> None:
         if not self.quiet:
             with contextlib.suppress(BrokenPipeError):
                 print(text, flush=True)
 
-    def begin(self) -> None:
-        self.began = self.printed = time.monotonic()
-        self.warned = False
+    def begin(self, path: Path) -> None:
+        self.printed = time.monotonic()
+        self.running[path] = UnderWay(self.printed)
 
-    def round(self, record: dict[str, Any]) -> None:
-        task, now = self.tasks[self.position], time.monotonic()
-        if not self.warned and (warning := outlier_warning(record)):
-            self.warned = True
+    def round(self, path: Path, record: dict[str, Any]) -> None:
+        task, run = self.left[path], self.running[path]
+        if not run.warned and (warning := outlier_warning(record)):
+            run.warned = True
             self.say(f"{task.label}  {warning}")
-        if now - self.printed > LONGEST_SILENCE and record["round"] > task.done:
-            self.printed = now
-            spent = (record["round"] - task.done) * task.round_cost
-            self._line(f"round {record['round']}/{task.rounds}", now - self.began, spent)
+        run.spent = max(record["round"] - task.done, 0) * task.round_cost
+        if time.monotonic() - self.printed > LONGEST_SILENCE and run.spent:
+            self._line(task, f"round {record['round']}/{task.rounds}", 1)
 
-    def end(self, outcome: str, failed: bool) -> None:
-        task, seconds = self.tasks[self.position], time.monotonic() - self.began
+    def end(self, path: Path, outcome: str, failed: bool) -> None:
+        task, seconds = self.left.pop(path), time.monotonic() - self.running.pop(path).began
         if not failed:
-            self.seconds[task.method] = self.seconds.get(task.method, 0) + seconds
-            self.costs[task.method] = self.costs.get(task.method, 0) + task.cost
-        self._line(f"{outcome}  {seconds:.1f} s", None, task.cost)
-        self.position += 1
+            self.seconds[task.method] += seconds
+            self.costs[task.method] += task.cost
+        self._line(task, f"{outcome}  {seconds:.1f} s", 0)
 
-    def seconds_left(self, running: float | None, spent: float) -> float | None:
+    def seconds_left(self, now: float) -> float | None:
         """Each method goes at its own pace so far, and one not yet seen at the overall pace."""
-        task = self.tasks[self.position]
-        seconds, costs = dict(self.seconds), dict(self.costs)
-        if running is not None:
-            seconds[task.method] = seconds.get(task.method, 0) + running
-            costs[task.method] = costs.get(task.method, 0) + spent
-        if not costs:
+        seconds, costs = defaultdict(float, self.seconds), defaultdict(float, self.costs)
+        left = {path: task.cost for path, task in self.left.items()}
+        for path, run in self.running.items():
+            if run.spent:
+                seconds[self.left[path].method] += now - run.began
+                costs[self.left[path].method] += run.spent
+                left[path] -= run.spent
+        if not any(costs.values()):
             return None
         overall = sum(seconds.values()) / sum(costs.values())
-        left = [(own.method, own.cost) for own in self.tasks[self.position + 1 :]]
-        return sum(
-            cost * (seconds[method] / costs[method] if method in costs else overall)
-            for method, cost in [(task.method, task.cost - spent), *left]
-        )
+        paces = {method: seconds[method] / cost for method, cost in costs.items() if cost}
+        work = sum(cost * paces.get(self.left[path].method, overall) for path, cost in left.items())
+        return work / max(min(self.lanes, len(left)), 1)
 
-    def _line(self, text: str, running: float | None, spent: float) -> None:
-        left, total = self.seconds_left(running, spent), len(self.tasks)
+    def _line(self, task: Task, text: str, unfinished: int) -> None:
+        self.printed = time.monotonic()
+        left, number = self.seconds_left(self.printed), self.total - len(self.left) + unfinished
         ending = "" if left is None else f"  {timedelta(seconds=int(left))} left"
-        place = f"[{self.position + 1:>{len(str(total))}}/{total}]"
-        self.say(f"{place} {self.tasks[self.position].label}  {text}{ending}")
+        self.say(f"[{number:>{len(str(self.total))}}/{self.total}] {task.label}  {text}{ending}")

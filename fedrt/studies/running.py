@@ -1,7 +1,9 @@
-"""Carries out a sweep: checks every run, then runs those that are not finished."""
+"""A sweep: it checks every run, then has those that are not finished carried out."""
 
+import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,26 +13,27 @@ from fedrt.base.references import spell
 from fedrt.base.toml import flatten
 from fedrt.launcher import torchrun
 from fedrt.launcher.api import objects_in
-from fedrt.launcher.compatibility import offers
-from fedrt.launcher.placement import Host, place
-from fedrt.launcher.prepare import load_job, resolve
+from fedrt.launcher.prepare import load_job
 from fedrt.launcher.settings import OPERATIONAL, under
-from fedrt.launcher.start import PATHS, Interrupted, saved_layers, start
+from fedrt.launcher.start import Interrupted, saved_layers
 from fedrt.results.folder import RUNS, RunFolder
-from fedrt.results.identity import differences
-from fedrt.results.stored import Damaged, StoredRun
-from fedrt.runtime.job import Job
+from fedrt.results.stored import StoredRun
+from fedrt.studies.checking import check
+from fedrt.studies.division import Demand, Lane, divide
 from fedrt.studies.grid import Grid
-from fedrt.studies.keys import INCIDENTAL, assignment, counted, method_title, printable, show
+from fedrt.studies.keys import assignment, counted, method_title, printable
+from fedrt.studies.lanes import Ending, Order, one_by_one, side_by_side
 from fedrt.studies.manifest import Manifest
 from fedrt.studies.plan import Point, plan
-from fedrt.studies.progress import Progress, Task
+from fedrt.studies.progress import Progress
 from fedrt.studies.reporting import Report
 from fedrt.studies.runs import Run, read_run
+from fedrt.studies.shards import Shard
 from fedrt.studies.sharing import Need
 
 MAX_LISTED = 60
 LONGEST_NAME = 100
+MANIFEST_SECONDS = 120
 WITHHELD = "A private run's cause may name clients, so only its output has it."
 
 
@@ -42,6 +45,8 @@ def sweep(
     select: str | Sequence[str] = (),
     force: bool = False,
     quiet: bool = False,
+    parallel: int | str | None = None,
+    shard: str = "0/1",
     **settings: Any,
 ) -> Report:
     """Runs a grid, as `fedrt sweep` does, and compares its runs.
@@ -54,7 +59,8 @@ def sweep(
         for name, own in settings.items()
         for key, value in _options(name, own)
     }
-    planned = Sweep.of(source, axes, out, [select] if isinstance(select, str) else select)
+    keys = [select] if isinstance(select, str) else select
+    planned = Sweep.of(source, axes, out, keys, parallel, shard)
     planned.run(force, quiet)
     return planned.report()
 
@@ -68,6 +74,9 @@ class Sweep:
     """By run folder."""
     shared: list[Need]
     apart: list[str]
+    parallel: int | None
+    """How many runs go at once; None for as many as finish soonest."""
+    shard: Shard
 
     @staticmethod
     def of(
@@ -75,9 +84,13 @@ class Sweep:
         axes: dict[str, list[Any]],
         out: str | Path | None = None,
         select: Sequence[str] = (),
+        parallel: int | str | None = None,
+        shard: str = "0/1",
     ) -> "Sweep":
         grid = Grid.of(source, axes)
         filed_out, filed_select = (grid.filed.pop(key, [None])[0] for key in ("out", "select"))
+        filed_parallel = grid.filed.pop("parallel", [1])[0]
+        pace = _parallel(filed_parallel if parallel is None else parallel), Shard.of(shard)
         if not select and filed_select:
             select = filed_select if isinstance(filed_select, list) else [filed_select]
         folder = Path(str(out or filed_out or RUNS / grid.name)).expanduser()
@@ -90,14 +103,15 @@ class Sweep:
         paths = [found.get(point.digest()) or folder / _folder_name(point) for point in points]
         keys = [_selectable(str(key), points) for key in select]
         by_path = dict(zip(paths, points, strict=True))
-        return Sweep(grid, folder, keys, by_path, planned.shared, planned.apart)
+        return Sweep(grid, folder, keys, by_path, planned.shared, planned.apart, *pace)
 
     def describe(self) -> str:
         """The dry run."""
-        states = {path: _state(path) for path in self.points}
-        rounds = sum(point.config.rounds for point in self.points.values())
+        own_points = self.shard.take(self.points)
+        states = {path: _state(path) for path in own_points}
+        rounds = sum(point.config.rounds for point in own_points.values())
         tally = [f"{n:,} {s}" for s in STATES if (n := list(states.values()).count(s))]
-        lines = [f"  {states[path]:<10}  {point.label}" for path, point in self.points.items()]
+        lines = [f"  {states[path]:<10}  {point.label}" for path, point in own_points.items()]
         if len(lines) > MAX_LISTED:
             lines[MAX_LISTED:] = [f"  ... and {len(lines) - MAX_LISTED:,} more"]
         values: dict[str, dict[str, None]] = {}
@@ -118,11 +132,16 @@ class Sweep:
         """Returns the runs that failed, each with its cause."""
         if torchrun.is_rank():
             raise InputError("A sweep starts its own ranks. Run it without torchrun.")
-        tasks = self._check(force)
-        progress = Progress(list(tasks.values()), quiet)
+        points = self.shard.take(self.points)
+        tasks, demands = check(points, self.select, force)
+        runs = [(demands[path], task.cost) for path, task in tasks.items()]
+        lanes = divide(self.parallel, runs) if len(runs) > 1 and self.parallel != 1 else []
+        progress = Progress(tasks, quiet, len(lanes))
         progress.say(
-            f"{counted(len(self.points), 'run')} under {self.out}: "
-            f"{len(self.points) - len(tasks):,} finished, {len(tasks):,} to go"
+            f"{counted(len(points), 'run')} under {self.out}: "
+            f"{len(points) - len(tasks):,} finished, {len(tasks):,} to go"
+            + f", {len(lanes)} at once"
+            * (len(lanes) > 1)
         )
         for line in self._announcements():
             progress.say(line)
@@ -132,19 +151,14 @@ class Sweep:
         except OSError as error:
             raise InputError(f"Cannot make {self.out}: {error.strerror}. Set out.") from error
         try:
-            with RunFolder(self.out).lock():
-                manifest = self._manifest()
-                manifest.write(self.out)
-                for path in tasks:
-                    if failure := self._attempt(path, progress, force):
+            endings = self._carry_out(demands, lanes, progress, force)
+            with RunFolder(self.out).lock(self.shard.suffix), contextlib.closing(endings):
+                with self._manifest() as manifest:
+                    self._introduce(manifest)
+                for path, cause in endings:
+                    if failure := self._conclude(path, cause, progress):
                         failures[path.name] = failure
-                        secret = self.points[path].config.keeps_secret
-                        manifest.failures[path.name] = WITHHELD if secret else failure
-                        manifest.write(self.out)
-                        continue
-                    if manifest.failures.pop(path.name, None):
-                        manifest.write(self.out)
-                    if on_finish:
+                    elif on_finish:
                         on_finish(path)
         except KeyboardInterrupt:
             raise Interrupted("Interrupted. The same command goes on from here.") from None
@@ -170,70 +184,65 @@ class Sweep:
                 lines.append(printable(f"Every method{where} gets {need}, which {need.who} needs."))
         return lines
 
-    def _manifest(self) -> Manifest:
+    @contextlib.contextmanager
+    def _manifest(self) -> Iterator[Manifest]:
+        """To edit. Other shards edit it too."""
+        with RunFolder(self.out).lock(".manifest", MANIFEST_SECONDS):
+            manifest = Manifest.read(self.out)
+            yield manifest
+            manifest.write(self.out)
+
+    def _introduce(self, manifest: Manifest) -> None:
         """A narrower sweep leaves standing what the folder's earlier ones found and chose."""
-        manifest, points = Manifest.read(self.out), self.points.values()
+        points = self.points.values()
         manifest.runs = [path.name for path in self.points]
         if self.select or not all(point.config.partition.validation for point in points):
             manifest.select = self.select
         manifest.apart = sorted({*manifest.apart, *self.apart})
         for need in self.shared:
             manifest.shared.setdefault(need.preset, {})[need.key] = need.plain
-        return manifest
 
-    def _check(self, force: bool) -> dict[Path, Task]:
-        """Refuses now whatever would stop a run before its first round."""
-        tasks, fitted = {}, set()
-        for path, point in self.points.items():
-            run = _read(path)
-            try:
-                job = load_job(point.layers)
-                if run and not force:
-                    _refuse_stale(run, job)
-                if run and run.summary:
-                    continue
-                if self.select and job.config.keeps_secret:
-                    raise InputError(
-                        "select chooses by the clients' scores, which privacy does not cover. "
-                        "Search in a simulation, with privacy.seed, on data that may be public."
-                    )
-                if self.select and not offers(job, "validation"):
-                    raise InputError(
-                        "select chooses on validation data, never on test data, and the clients "
-                        "have none. Add partition.validation=0.2."
-                    )
-                if (kind := point.digest(("seed", "local.lr"))) not in fitted:
-                    resolve(job, place([(Host.here(job.config.device), 1)]))
-                    fitted.add(kind)
-            except (InputError, RunError) as error:
-                raise InputError(f"{point.label}: {error} Nothing was run.") from None
-            share = job.cohort / job.partition.clients
-            cost = share * len(job.dataset.train) * max(job.config.local.epochs, 1)
-            method, done = point.choices["algorithm"], len(run.rounds) if run else 0
-            tasks[path] = Task(point.label, method, job.config.rounds, done, cost)
-        return tasks
+    def _carry_out(
+        self, demands: dict[Path, Demand], lanes: list[Lane], progress: Progress, force: bool
+    ) -> Generator[Ending, None, None]:
+        lane = lanes[0] if len(lanes) > 1 else None
 
-    def _attempt(self, path: Path, progress: Progress, force: bool) -> str | None:
-        layers = [*self.points[path].layers, {"quiet": True}]
-        progress.begin()
-        try:
+        def order(path: Path) -> Order:
+            own = {"workers": demands[path].workers_in(lane)} if lane else {}
+            layers, resumed = [*self.points[path].layers, own | {"quiet": True}], None
             if (path / "config.toml").exists():
                 typed = {key: value for layer in layers[1:] for key, value in layer.items()}
                 changes = {k: v for k, v in typed.items() if under(k, OPERATIONAL)}
-                layers = saved_layers(path, changes | objects_in(typed))
-                start(layers, progress.round, RunFolder(path), force)
+                layers, resumed = saved_layers(path, changes | objects_in(typed)), RunFolder(path)
             else:
                 (path / "config.toml.partial").unlink(missing_ok=True)
-                start([*layers, {"out": path}], progress.round)
-            outcome = _outcome(read_run(path), bool(self.select))
-        except Exception as error:
-            known = isinstance(error, InputError | RunError)
-            cause = str(error) if known else f"{type(error).__name__}: {error}"
-            progress.end("FAILED", failed=True)
-            progress.say("\n".join(f"    {printable(line)}" for line in cause.splitlines()))
-            return cause or "It gave no reason."
-        progress.end(outcome, failed=False)
-        return None
+                layers += [demands[path].pins if lane else {}, {"out": path}]
+            # A scheduler may put several shards on one host.
+            shared = bool(lane) or self.shard.count > 1
+            return Order(functools.partial(load_job, layers), resumed, force, shared)
+
+        if not lane:
+            yield from one_by_one(list(demands), order, progress)
+            return
+        restarts = {path: self.points[path].config.faults.restarts for path in demands}
+        threads = max(demand.threads for demand in demands.values())
+        yield from side_by_side(restarts, order, progress, lanes, threads)
+
+    def _conclude(self, path: Path, failure: str | None, progress: Progress) -> str | None:
+        try:
+            outcome = "FAILED" if failure else _outcome(read_run(path), bool(self.select))
+        except InputError as error:
+            outcome, failure = "FAILED", str(error)
+        progress.end(path, outcome, failed=bool(failure))
+        if failure:
+            progress.say("\n".join(f"    {printable(line)}" for line in failure.splitlines()))
+            with self._manifest() as manifest:
+                secret = self.points[path].config.keeps_secret
+                manifest.failures[path.name] = WITHHELD if secret else failure
+        elif path.name in Manifest.read(self.out).failures:
+            with self._manifest() as manifest:
+                manifest.failures.pop(path.name, None)
+        return failure
 
 
 STATES = ("finished", "unfinished", "new")
@@ -245,28 +254,12 @@ def _state(path: Path) -> str:
     return "unfinished" if (path / "config.toml").exists() else "new"
 
 
-def _read(path: Path) -> Run | None:
-    """A damaged run is resumed, which writes its results again from the checkpoint."""
-    try:
-        return read_run(path)
-    except Damaged:
+def _parallel(given: object) -> int | None:
+    if (text := str(given).strip().lower()) == "auto":
         return None
-
-
-def _refuse_stale(run: Run, job: Job) -> None:
-    """The data settles some defaults, a run may have been extended, and a default may change."""
-    free = (*INCIDENTAL, *PATHS, "cohort", "sample_rate", "privacy.epsilon")
-    for key, wanted in flatten(job.config.model_dump(mode="json")).items():
-        if wanted is not None and run.config.get(key, wanted) != wanted and not under(key, free):
-            raise InputError(
-                f"{run.folder} has {assignment(key, run.config[key])}, not {show(wanted)}. Set out "
-                "to a new folder, delete that run, or add force=true to keep it."
-            )
-    if run.summary and (changed := differences(run.summary.identity, job.identity)):
-        raise InputError(
-            f"Since {run.folder} was finished, this has changed: {changed}. Set out to a new "
-            "folder, delete that run, or add force=true to keep it."
-        )
+    if not re.fullmatch(r"0*[1-9]\d{0,8}", text):
+        raise InputError(f"parallel={given} is impossible. Write a number of runs, or auto.")
+    return int(text)
 
 
 def _selectable(key: str, points: list[Point]) -> str:

@@ -110,6 +110,8 @@ class Summary(Stored):
     finetuning: Closing | None = None
     split_sha256: str | None = None
     model_code: str | None = None
+    nondeterministic_operators: list[str] | None = None
+    shared_machine: bool | None = None
     identity: dict[str, str] = Field(default_factory=dict)
     hardware: dict[str, Any] = Field(default_factory=dict)
     versions: dict[str, str] = Field(default_factory=dict)
@@ -169,6 +171,9 @@ def read_run(folder: Path) -> Run:
         numbers = [own.round for own in rounds]
         if numbers != list(range(1, min(summary.rounds, len(rounds) + 1) + 1)):
             raise ValueError(f"it does not hold rounds 1 to {summary.rounds}")
+    if summary.shared_machine:
+        # They depend on whatever ran beside it, so no report may set them against others.
+        rounds = [own.model_copy(update={"seconds": {}}) for own in rounds]
     with stored.reading("clients.csv"):
         clients = [] if secret else list(map(Client.model_validate, stored.clients))
     return Run(folder, config, rounds, summary, clients, stored.transform, None)

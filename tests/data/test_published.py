@@ -111,7 +111,9 @@ def test_a_torchvision_root_reads_as_in_torchvision(load, root, name, kind):
 
 def test_checksums_and_addresses_are_torchvisions():
     expected = {
-        "mnist": {(datasets.MNIST.mirrors[0] + n, md5) for n, md5 in datasets.MNIST.resources},
+        "mnist": {
+            (m + n, md5) for n, md5 in datasets.MNIST.resources for m in datasets.MNIST.mirrors
+        },
         "fashion_mnist": {
             (datasets.FashionMNIST.mirrors[0] + n, md5)
             for n, md5 in datasets.FashionMNIST.resources
@@ -123,7 +125,9 @@ def test_checksums_and_addresses_are_torchvisions():
         "usps": {tuple(entry[::2]) for entry in datasets.USPS.split_list.values()},
     }
     for name, files in expected.items():
-        assert {(remote.url, remote.checksum) for remote in SETS[name].remotes} == files
+        ours = {(remote.url, remote.checksum) for remote in SETS[name].remotes}
+        assert ours <= files
+        assert len(ours) == len({md5 for _, md5 in files})
 
 
 def test_the_published_archive_reads_as_its_folder(load, root, tmp_path):

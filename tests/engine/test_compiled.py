@@ -13,7 +13,7 @@ from fedrt.base.errors import InputError
 from fedrt.data import Dataset, Examples
 from fedrt.engine import kernels
 from fedrt.engine.choice import choose
-from fedrt.engine.training import Stack
+from fedrt.engine.stack import Stack
 from tests.engine.zoo import STACKABLE, Functional, assert_same, dense, make_engine, trainings
 
 SIZES = (9, 4, 0, 14, 1)

@@ -184,6 +184,7 @@ def test_users_code_is_never_replayed(machine, train, theirs):
     rows = {"x_train": random.normal(size=(96, 64)), "y_train": random.integers(0, 10, 96)}
     settings = {"model": "linear", "data": rows, "clients": 1, "rounds": 2, "local.batch_size": 8}
     settings |= {"data.target": "classes"} | theirs
+    settings |= {"engine.kernel": "torch"}
     cpu, gpu = (train(device=device, **settings).model() for device in ("cpu", "cuda"))
     torch.testing.assert_close(gpu.state_dict(), cpu.state_dict())
     assert machine.captures == 0

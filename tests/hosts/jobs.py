@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import safetensors.torch
+import torch
 
 import fedrt
-from fedrt.runtime.placement import release_threads
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 90
@@ -82,6 +82,13 @@ def alive(process):
     return False
 
 
+def _only_tidies_up(process):
+    """multiprocessing's helper ends a moment after its parent."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "resource_tracker" in "".join(process.cmdline()) or not process.cmdline()
+    return True
+
+
 class Launch:
     """A function in a process of its own, with its own folder, cache and output."""
 
@@ -95,7 +102,6 @@ class Launch:
             "OMP_NUM_THREADS": "1",
             **dict(environment),
         }
-        release_threads()
         self.process = multiprocessing.get_context("fork").Process(
             target=self._run, args=(function, environment, namespace)
         )
@@ -126,14 +132,15 @@ class Launch:
         held.unlink()
         return self.ranks()
 
-    def wait(self):
-        deadline = time.monotonic() + PATIENCE
+    def wait(self, seconds=PATIENCE):
+        deadline = time.monotonic() + seconds
         while self.process.is_alive():
             assert time.monotonic() < deadline, self.output
             self.ranks()
             # Not a join: the ranks inherit the pipe that a join waits on.
             time.sleep(0.1)
-        assert not any(map(alive, self._descendants)), self.output
+        ranks = [own for own in self._descendants if alive(own) and not _only_tidies_up(own)]
+        assert not ranks, self.output
         return self.process.exitcode
 
     def close(self):
@@ -150,6 +157,8 @@ class Launch:
         if namespace:
             with Path("/run/netns", namespace).open() as file:
                 assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+        # An older torch cannot end its threads before a fork, and would wait for them.
+        torch.set_num_threads(1)
         os.chdir(self.folder)
         os.environ.update(environment)
         signal.signal(signal.SIGINT, signal.default_int_handler)

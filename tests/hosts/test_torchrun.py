@@ -133,7 +133,7 @@ def test_every_rank_ends_with_torchrun(launch, host, moment):
 def test_heartbeats_tell_a_frozen_rank_from_a_busy_one(launch, host):
     (host / "hold-client-2").touch()
     words = "run", "job.toml", "out=run", "faults.timeout=1"
-    job = launch(on_one_host(3, *words, options=["--shutdown-timeout=1"]), host)
+    job = launch(on_one_host(3, *words), host)
     ranks = job.reach("client-2")
     time.sleep(2.5)
     assert all(map(alive, ranks))

@@ -95,7 +95,7 @@ print("started")
 inputs = np.random.default_rng(0).normal(size=(4000, 8)).astype("float32")
 settings = dict(algorithm=Mine(scale=0.9), model=lambda: torch.nn.Linear(8, 2), loss="own.py:loss")
 settings |= dict(data=(inputs, inputs[:, 0] > 0), rounds=1, quiet=True, engine={"threads": 1})
-processes.can_fork = lambda: False
+processes.ready_to_fork = lambda: False
 for workers in (0, 1):
     summary = fedrt.run(workers=workers, **settings).summary
     print(summary["state_sha256"], summary["identity"])
@@ -153,7 +153,9 @@ class Mine(fedrt.FedAvg):
 """
 
 
-def test_an_edit_in_a_notebook_is_noticed_and_running_a_cell_again_is_none(train):
+def test_an_edit_in_a_notebook_is_noticed_and_running_a_cell_again_is_none(train, monkeypatch):
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
+
     def define(before="", rate=1, operator="*"):
         names = {"__name__": "__main__", "fedrt": fedrt}
         exec(before + CELL.format(rate=rate, operator=operator), names)

@@ -159,3 +159,16 @@ def test_augmented_assignment_moves_a_rules_model_and_fields(train):
             return await device.train(model, Halving(model + 1), epochs=3)
 
     assert final(train(algorithm=Mine, **constant_clients(1, 1))).item() == -1.75
+
+
+def test_every_thread_flushes_denormals_during_a_run(train):
+    tiny, before, seen = torch.full((2**17,), 1e-40), torch.get_num_threads(), []
+    torch.set_num_threads(2)
+    try:
+        assert (tiny * 1).view(torch.int32).all()
+        settings = constant_clients(1) | {"engine.threads": 2}
+        train(on_round=lambda _: seen.append((tiny * 1).view(torch.int32).any()), **settings)
+        assert (tiny * 1).view(torch.int32).all()
+    finally:
+        torch.set_num_threads(before)
+    assert seen == [False]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fedrt
-from fedrt.studies.progress import Progress, Task
+from fedrt.studies.progress import Progress, Task, UnderWay
 
 TINY = {"model": "linear", "clients": 4, "rounds": 2, "workers": 0, "engine": "sequential"}
 TINY |= {"local.epochs": 1, "local.steps": 4}
@@ -158,8 +158,12 @@ def test_a_search_goes_by_validation_data_even_when_the_test_data_disagrees(tmp_
 
 
 def test_time_left_goes_by_each_methods_own_pace():
-    tasks = [Task("", method, 10, 0, 1.0) for method in ("quick", "slow", "quick", "slow", "new")]
-    progress = Progress(tasks, True, position=1, seconds={"quick": 10}, costs={"quick": 10})
-    # Half of a slow run took 20 s: 20 s more, then 10 and 40, and 10 rounds at 30 s in 15.
-    assert progress.seconds_left(20, 5) == pytest.approx(20 + 10 + 40 + 20)
-    assert Progress(tasks, True).seconds_left(None, 0) is None
+    methods = ("slow", "quick", "slow", "new")
+    tasks = {place: Task("", method, 10, 0, 1.0) for place, method in enumerate(methods)}
+    for lanes in (1, 2):
+        progress = Progress(tasks, True, lanes)
+        assert progress.seconds_left(0) is None
+        progress.seconds["quick"], progress.costs["quick"] = 10, 10
+        progress.running[0] = UnderWay(began=0, spent=5)
+        # Half of a slow run took 20 s: 20 s more, then 10 and 40, and 10 rounds at 30 s in 15.
+        assert progress.seconds_left(20) == pytest.approx((20 + 10 + 40 + 20) / lanes)

@@ -1,4 +1,7 @@
+import atexit
+
 from tests import pretend
 
-FOR_GOOD = pretend.gpus()
-FOR_GOOD.__enter__()
+gpus = pretend.gpus()
+gpus.__enter__()
+atexit.register(gpus.__exit__, None, None, None)

@@ -1,0 +1,1 @@
+"""`fedrt doctor`: checks a machine or a cluster by running on it."""
