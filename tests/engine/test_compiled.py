@@ -121,6 +121,8 @@ def test_a_plain_model_trains_in_one_call(name):
 @pytest.mark.parametrize("name", IN_PART)
 def test_kernels_mix_with_operators(name):
     assert not engine_for(IN_PART[name]).architecture("").chain(training=True)
+    if name == "group norm" and torch.__version__ < "2.7":
+        pytest.skip("vmap's rule for it refuses images with their channels last.")
     assert_agrees(IN_PART[name])
 
 
