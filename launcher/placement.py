@@ -6,7 +6,7 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -36,7 +36,7 @@ class Host:
 
     @staticmethod
     def here(device: str) -> "Host":
-        """It honours CUDA_VISIBLE_DEVICES, and takes no memory on any GPU."""
+        """Counting GPUs does not start CUDA, and honours CUDA_VISIBLE_DEVICES."""
         gpus = 0 if device == "cpu" else torch.cuda.device_count()
         if device == "cuda" and not gpus:
             raise InputError(
@@ -48,9 +48,18 @@ class Host:
         quota = min(len(cores), cpu_quota() or len(cores))
         shareable = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
         visible, node = os.environ.get("CUDA_VISIBLE_DEVICES", ""), os.environ.get("GROUP_RANK", "")
-        sizes = (torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus))
-        smallest = int(min(sizes, default=0))
-        return Host(socket.gethostname(), cores, quota, gpus, shareable, visible, node, smallest)
+        return Host(socket.gethostname(), cores, quota, gpus, shareable, visible, node)
+
+    def measured(self) -> "Host":
+        """With `gpu_bytes`. This starts CUDA, but takes no memory on any GPU."""
+        try:
+            sizes = [torch.cuda.get_device_properties(n).total_memory for n in range(self.gpus)]
+        except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+            raise InputError(
+                f"{self.name} has GPUs, but PyTorch cannot start CUDA. Install the build of "
+                f"PyTorch that suits its driver, or set device=cpu. ({error})"
+            ) from error
+        return replace(self, gpu_bytes=int(min(sizes, default=0)))
 
     def default_workers(self, cohort: int) -> int:
         # The coordinator takes a GPU, so that it sums there, and trains on it too.

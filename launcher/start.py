@@ -86,7 +86,8 @@ def start_job(
 
 
 def place_here(job: Job) -> Placement:
-    host, workers = Host.here(job.config.device), 0 if torchrun.is_rank() else job.config.workers
+    host = Host.here(job.config.device).measured()
+    workers = 0 if torchrun.is_rank() else job.config.workers
     return place([(host, 1 + (host.default_workers(job.cohort) if workers is None else workers))])
 
 

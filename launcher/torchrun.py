@@ -95,7 +95,8 @@ def from_coordinator(read: Callable[[], Any]) -> Any:
 
 def join(meeting: Meeting, job: Job) -> tuple[World, Placement]:
     """Refuses ranks that would not run the same job."""
-    mine = {"host": dataclasses.asdict(Host.here(job.config.device)), "identity": _identity(job)}
+    here = Host.here(job.config.device).measured()
+    mine = {"host": dataclasses.asdict(here), "identity": _identity(job)}
     everyone = meeting.share("rank", mine)
     hosts = [Host(**theirs["host"]) for theirs in everyone]
     for rank, (host, theirs) in enumerate(zip(hosts, everyone, strict=True)):

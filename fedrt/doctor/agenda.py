@@ -38,7 +38,9 @@ def alone(brief: Brief) -> Iterator[Finding]:
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
-    _store = dist.TCPStore(host, port, None, True, master_listen_fd=listener.detach())
+    _store = dist.TCPStore(
+        host, port, is_master=True, master_listen_fd=listener.detach(), use_libuv=False
+    )
     for stage, (ranks, seen) in placements.items():
         shared = _environment(as_rank=False, CUDA_VISIBLE_DEVICES=",".join(seen)) | JOINS
         shared |= {"MASTER_ADDR": host, "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}

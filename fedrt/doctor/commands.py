@@ -58,9 +58,9 @@ def doctor_command(words: list[str]) -> None:
         _save(findings, out)
     if cluster:
         cluster.part()
-        leave(int(failed > 0))
     if failed:
-        sys.exit(1)
+        # An orderly exit could wait for a rank that is gone.
+        (leave if cluster else sys.exit)(1)
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:

@@ -74,7 +74,7 @@ def _try_devices(device: str, finding: Finding) -> None:
     software = versions() | {"python": platform.python_version(), "cuda": torch.version.cuda}
     switches = {name: own for name, own in os.environ.items() if name.startswith(SWITCHES)}
     finding.data = {"versions": software, "environment": switches}
-    host = Host.here(device)
+    host = Host.here(device).measured()
     finding.data |= describe_hardware(bool(host.gpus))
     unwanted = device == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     has_driver = any(Path("/dev").glob("nvidia[0-9]*"))

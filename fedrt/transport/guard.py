@@ -19,7 +19,7 @@ TICK_SECONDS = 0.2
 # The words of Gloo's sockets, and of NCCL's two codes for a peer or a network that fails.
 _BROKEN = re.compile(
     r"gloo/transport|connectFullMesh|ncclRemoteError|ncclSystemError|remote process exited"
-    r"|unhandled system error"
+    r"|unhandled system error|Connection (reset|closed|refused|timed out)|Broken pipe"
 )
 _DOCTOR = "`fedrt doctor`, launched in the same way, checks each link."
 

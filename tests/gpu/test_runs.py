@@ -55,7 +55,9 @@ def test_a_method_agrees_with_the_cpu_and_resumes_to_the_same_bits(gpu, train, n
     settings = SMALL | {"algorithm": name} | OWN.get(name, {})
     cpu, unbroken = (train(device=device, **settings) for device in ("cpu", "cuda"))
     assert losses(unbroken) == pytest.approx(losses(cpu), rel=1e-3)
-    # Its last round is its first stack, which is not yet replayed.
+    # Replayed steps count though their Python does not run, and padding does not.
+    assert unbroken.summary["client_flops"] == cpu.summary["client_flops"]
+    # Once resumed, it starts without graphs, where the unbroken run replays them.
     broken = train(device="cuda", **settings | {"rounds": 2})
     resumed = fedrt.resume(broken.folder, rounds=3, quiet=True, data=SMALL["data"])
     assert hashes(resumed) == hashes(unbroken)

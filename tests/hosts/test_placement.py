@@ -129,6 +129,20 @@ def test_cuda_visible_devices_is_honoured(monkeypatch, visible, gpus):
             Host.here("cuda")
 
 
+def test_a_gpu_that_cannot_start_is_refused_with_the_remedy(monkeypatch):
+    def too_old(gpu):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "get_device_properties", too_old)
+    with pytest.raises(InputError, match=r"suits its driver.*too old"):
+        host(1).measured()
+
+
+def test_ranks_that_share_a_gpu_share_its_memory():
+    memories = [place([(host(2, gpu_bytes=80), ranks)]).gpu_bytes for ranks in (2, 3, 4)]
+    assert memories == [80, 80, 40]
+
+
 V1 = {"cpu/job/cpu.cfs_period_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}
 
 

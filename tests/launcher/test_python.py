@@ -95,7 +95,7 @@ print("started")
 inputs = np.random.default_rng(0).normal(size=(4000, 8)).astype("float32")
 settings = dict(algorithm=Mine(scale=0.9), model=lambda: torch.nn.Linear(8, 2), loss="own.py:loss")
 settings |= dict(data=(inputs, inputs[:, 0] > 0), rounds=1, quiet=True, engine={"threads": 1})
-processes.ready_to_fork = lambda: False
+processes.ready_to_fork = lambda threads: False
 for workers in (0, 1):
     summary = fedrt.run(workers=workers, **settings).summary
     print(summary["state_sha256"], summary["identity"])

@@ -8,9 +8,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import fedrt
 from fedrt import FedAvg, Mean, Rule, Weights
 from fedrt.engine.effort import Effort, Pass
-from fedrt.engine.engine import Engine
-from fedrt.engine.graphs import run_steps
-from fedrt.engine.training import Stack
 from fedrt.runtime import outliers
 from fedrt.runtime.outliers import Sent
 from tests.support import Vector, constant_clients
@@ -107,22 +104,6 @@ def test_a_fused_recurrence_is_not_free(train):
     effort = Effort()
     effort.add(Pass("", training=False), [7])
     assert engine.flops.of(effort) == 7 * (8 * 2 * 20 * (8 + 5) + 2 * 5 * 10)
-
-
-def test_replayed_steps_count_though_their_python_does_not_run(train, monkeypatch):
-    class Graphs:
-        def run(self, step, shapes):
-            run_steps(step, shapes, lambda _: lambda: step.__self__.cursor.add_(1))
-
-    def construct(engine, *arguments, original=Engine.__init__):
-        original(engine, *arguments)
-        engine.graphs = Graphs()
-
-    steps, step = [], Stack.step
-    monkeypatch.setattr(Engine, "__init__", construct)
-    monkeypatch.setattr(Stack, "step", lambda *own: steps.append(step(*own)))
-    result = train(engine={"kernel": "torch"}, **SETTINGS | {"clients": 1, "rounds": 1})
-    assert (len(steps), result.summary["client_flops"]) == (2, ROWS * STEP)
 
 
 class Twice(Rule):

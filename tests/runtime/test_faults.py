@@ -98,7 +98,7 @@ def test_a_broken_transfer_is_not_blamed_on_the_method(train, monkeypatch, tmp_p
         if dist.get_rank() == rank and next(calls) == 5 and not marker.exists():
             marker.touch()
             raise RuntimeError("Connection reset by peer")
-        return original(*args)
+        return original(*args, **kwargs)
 
     monkeypatch.setattr(dist, call, failing)
     seen = []

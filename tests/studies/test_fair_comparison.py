@@ -12,6 +12,7 @@ from scipy import stats
 
 import fedrt
 from fedrt import FedAvg, InputError
+from fedrt.studies.checking import check
 from fedrt.studies.pairs import difference
 from fedrt.studies.running import Sweep
 from tests.studies.test_report import rows, warnings
@@ -267,7 +268,7 @@ def test_a_sweep_of_format_1_is_reused_only_where_it_means_the_same(runs):
     def states(**settings):
         axes = {"model": ["linear"], "clients": [3], "rounds": [2], "algorithm": ["fedavg+ft"]}
         sweep = Sweep.of(None, axes | {"partition": ["iid", "dirichlet"]} | settings, runs)
-        return [path not in sweep._check(force=False) for path in sweep.points]
+        return [path not in check(sweep.points, [], force=False)[0] for path in sweep.points]
 
     assert states() == [True, False]
     assert states(partition=["dirichlet"], **{"partition.local_test": ["by_class"]}) == [True]

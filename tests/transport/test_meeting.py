@@ -65,7 +65,7 @@ def test_on_one_host_the_ranks_make_a_secret_and_leave_no_file(tmp_path, monkeyp
     assert first.read("key", 1) == "public"
     assert not list(tmp_path.iterdir())
     # What a rank signs who knows the attempt, and takes the secret to be empty.
-    (attempt,) = {key.split("/")[1] for key in store.list_keys() if "/here/" in key}
+    attempt = store.get(f"fedrt/answer/{store.get('fedrt/greeting/1').hex()}").decode()
     SignedStore(store, attempt, "").set("key/1", '"other"')
     with pytest.raises(InputError, match="stranger"):
         first.read("key", 1)
@@ -130,7 +130,7 @@ def test_no_wait_is_endless_or_silent(monkeypatch, caplog, rank):
     monkeypatch.setattr(module, "PATIENCE_SECONDS", 0.05)
     with pytest.raises(RunError, match="Gave up waiting"):
         Meeting(dist.HashStore(), rank, 2, "")
-    assert caplog.messages == ([] if rank else ["Still waiting for the other ranks."])
+    assert caplog.messages == ([] if rank else ["Still waiting for rank 1."])
 
 
 def test_the_backends_use_the_address_s_interface_unless_the_user_chose(monkeypatch):
