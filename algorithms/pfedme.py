@@ -13,6 +13,7 @@ from dataclasses import field
 from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from fedrt import Batch, Device, FedAvg, Federation, InputError, Pull, Upload, Weights
 
@@ -21,12 +22,13 @@ class Moreau(Pull):
     """θ is the model in training, and y the anchor."""
 
     inner_steps: int = field(kw_only=True)
-    outer_lr: float = field(kw_only=True)
+    outer_step: Tensor = field(kw_only=True)
+    """The outer learning rate times λ. As a tensor, it can fall without a new CUDA graph."""
 
     def step(self, batch: Batch, model: Weights) -> None:
         for _ in range(self.inner_steps):
             super().step(batch, model)
-        self.anchor.flat.lerp_(model.parameters.flat, self.outer_lr * self.strength)
+        self.anchor.flat.lerp_(model.parameters.flat, self.outer_step[:, None])
 
 
 class PFedMe(FedAvg):
@@ -59,9 +61,8 @@ class PFedMe(FedAvg):
 
     async def client(self, device: Device, model: Weights) -> Upload:
         lr = device.local.lr if self.personal_lr is None else self.personal_lr
-        rule = Moreau(
-            model.parameters, self.lam, inner_steps=self.inner_steps, outer_lr=device.local.lr
-        )
+        outer = model.flat.new_tensor(device.local.lr * self.lam)
+        rule = Moreau(model.parameters, self.lam, inner_steps=self.inner_steps, outer_step=outer)
         trained = await device.train(model, rule, lr=lr, momentum=0, weight_decay=self.mu)
         local = trained.weights | trained.rule.anchor
         device.local_model = trained.weights if self.eval_model == "personal" else local

@@ -31,7 +31,7 @@ class Shipment:
         except Exception as error:
             raise InputError(
                 f"An object from Python cannot reach the workers ({references.describe(error)}). "
-                "Name it as file.py:name, or set workers=0."
+                "Name it as file.py:name, or set workers=0, and in a sweep parallel=1."
             ) from error
         return Shipment(list(references.FILES), config, job.notes, reads.READS)
 

@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 import fedrt
 from fedrt.base.errors import InputError, LinkError, RunError
-from fedrt.engine.options import EngineOptions
 from fedrt.launcher.lifeline import COURTESY_SECONDS, LOST, follow_parent, leave
 from fedrt.launcher.placement import Host, place
 from fedrt.launcher.restarts import RUN_ID, Launch
@@ -29,6 +28,8 @@ from fedrt.transport.signing import SECRET
 
 # Settings that may differ from host to host.
 LOCAL_KEYS = ("path", "test_path", "glove")
+# The options that rank 0 settles, and workers need.
+CHOSEN = ("engine", "eval")
 # Parts of the identity that may hold paths.
 _LOCAL = (FILE, VALUE)
 
@@ -116,7 +117,8 @@ def serve(job: Job, placement: Placement, world: World, launch: Launch) -> Path:
     """A worker's whole life. Returns the coordinator's run folder."""
     chosen = world.meeting.read("chosen", 0)
     launch.remember(Path(chosen["folder"]), placement.seats[0].host)
-    config = job.config.model_copy(update={"engine": EngineOptions(**chosen["engine"])})
+    options = {key: type(getattr(job.config, key))(**chosen[key]) for key in CHOSEN}
+    config = job.config.model_copy(update=options)
     pin(placement.seats[world.meeting.rank].cores, config.engine.threads or 1)
     work(dataclasses.replace(job, config=config), placement, world)
     return Path(chosen["folder"])
@@ -124,8 +126,8 @@ def serve(job: Job, placement: Placement, world: World, launch: Launch) -> Path:
 
 def announce(job: Job, folder: RunFolder, world: World) -> World:
     """Tells the workers what was chosen. From here on, there is a folder to resume."""
-    chosen = {"engine": job.config.engine.model_dump(), "folder": str(folder.path)}
-    world.meeting.post("chosen", chosen)
+    chosen = {key: getattr(job.config, key).model_dump() for key in CHOSEN}
+    world.meeting.post("chosen", chosen | {"folder": str(folder.path)})
 
     def on_loss(rank: int) -> None:
         _leave(f"Rank {rank} died or stopped answering. To go on: {folder.resume_command}")

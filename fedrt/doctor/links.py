@@ -1,6 +1,7 @@
 """The checks that all ranks of a placement make together. Rank 0 has the findings."""
 
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from fedrt.doctor.findings import Finding, Journal
 from fedrt.doctor.machine import REPORT
 from fedrt.doctor.stages import Brief
 from fedrt.doctor.trials import Trials, expect
+from fedrt.engine import graphs
 from fedrt.launcher import torchrun
 from fedrt.launcher.api import as_layer
 from fedrt.launcher.lifeline import leave
@@ -56,8 +58,11 @@ def examine(brief: Brief, journal: Journal) -> None:
             with check("collectives") as finding:
                 _note_rate(finding, _pool(crew, meeting), f"over {placement.crew_backend}")
         link.close()
+    # Only here are graphs captured beside a live NCCL.
+    warnings.filterwarnings("error", graphs.FAILED)
+    remedy = f"Use a placement that passes, or try engine.graphs=false. {REPORT}"
     for transfer in ("per_client", "pooled"):
-        with check(f"transfer={transfer}", f"Use a placement that passes. {REPORT}") as finding:
+        with check(f"transfer={transfer}", remedy) as finding:
             result = trials.run(transfer=transfer)
             finding.detail = "done" if meeting.rank else trials.compare(result)
 

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import warnings
 from pathlib import Path
 
@@ -21,7 +22,8 @@ DRIVER = (
     "See that nvidia-smi works, and install the build of PyTorch for its version of CUDA. "
     "To go without GPUs, set device=cpu."
 )
-SWITCHES = ("CUDA_", "CUBLAS_", "GLOO_", "NCCL_", "NVIDIA_", "OMP_", "TORCH_")
+SWITCHES = ("CUDA_", "CUBLAS_", "GLOO_", "NCCL_", "NVIDIA_VISIBLE", "NVIDIA_TF32", "OMP_", "TORCH_")
+CONFIDENTIAL = re.compile("KEY|TOKEN|SECRET|PASS|AUTH|CRED")
 
 
 def examine(brief: Brief, journal: Journal) -> None:
@@ -73,6 +75,7 @@ def examine(brief: Brief, journal: Journal) -> None:
 def _try_devices(device: str, finding: Finding) -> None:
     software = versions() | {"python": platform.python_version(), "cuda": torch.version.cuda}
     switches = {name: own for name, own in os.environ.items() if name.startswith(SWITCHES)}
+    switches = {name: own for name, own in switches.items() if not CONFIDENTIAL.search(name)}
     finding.data = {"versions": software, "environment": switches}
     host = Host.here(device).measured()
     finding.data |= describe_hardware(bool(host.gpus))

@@ -34,12 +34,14 @@ class Brief:
 def run(brief: Brief, environments: Sequence[dict[str, str]]) -> list[Finding]:
     """One process in each environment. Of those after rank 0, only failures count."""
     journals = [Path(brief.folder, f"{brief.stage}.{n}.jsonl") for n in range(len(environments))]
-    processes = []
+    # The user's own files must not shadow a module, unless this is a checkout that runs in place.
+    in_place = Path(__file__).parents[2] == Path.cwd()
+    python, processes = [sys.executable, *["-P"] * (not in_place)], []
     try:
         for journal, environment in zip(journals, environments, strict=True):
             words = str(os.getpid()), json.dumps(dataclasses.asdict(brief)), str(journal)
             with journal.with_suffix(".log").open("wb") as log:
-                command = [sys.executable, "-m", "fedrt.doctor", *words]
+                command = [*python, "-m", "fedrt.doctor", *words]
                 processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
         statuses, timed_out = _wait(processes, brief.seconds)
     finally:

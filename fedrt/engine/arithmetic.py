@@ -13,7 +13,10 @@ import torch.utils.deterministic
 
 NONDETERMINISTIC: set[str] = set()
 """The operators without a deterministic form that this process's present run has called."""
-_ALERT = re.compile(r"(.+) does not have a deterministic implementation|.*because it uses (CuBLAS)")
+_ALERT = re.compile(
+    r"(.+) (?:does not have a deterministic implementation|defaults to a non-deterministic)"
+    r"|.*because it uses (CuBLAS)"
+)
 _FILTER = ("always", _ALERT, UserWarning, None, 0)
 _BACKENDS: Any = torch.backends
 # Since 2.9, torch has a tree of precisions beside its older flags. Parents come first.
@@ -24,43 +27,46 @@ _FLAGS = {
     (_BACKENDS.cudnn, "enabled"): True,
     (_BACKENDS.cudnn, "deterministic"): True,
     (_BACKENDS.cudnn, "benchmark"): False,
+    (_BACKENDS.cuda.matmul, "allow_bf16_reduced_precision_reduction"): True,
     # It would fill every new tensor, which is a third of a small step's work.
     (torch.utils.deterministic, "fill_uninitialized_memory"): False,
 }
 # Their backward passes are deterministic only if every other such operator is an error.
 _FUSED_ATTENTION = ("flash", "mem_efficient", "cudnn")
-_allows_tf32: bool | None = None
+_wanted: tuple[bool, bool] | None = None
+"""Inside `pinned`: whether the run is on a GPU, and whether it allows TF32."""
 
 
 @contextlib.contextmanager
 def pinned(device: torch.device, tf32: bool) -> Iterator[None]:
     """Puts the caller's switches back afterwards."""
-    global _allows_tf32
+    global _wanted
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     with contextlib.ExitStack() as undo:
         undo.callback(_set_precision, *_take_precision())
         undo.callback(_set_determinism, torch.get_deterministic_debug_mode())
         for owner, name in _FLAGS:
             undo.callback(setattr, owner, name, getattr(owner, name))
-        for kind in _FUSED_ATTENTION if device.type == "cuda" else ():
-            enable = getattr(_BACKENDS.cuda, f"enable_{kind}_sdp")
-            undo.callback(enable, getattr(_BACKENDS.cuda, f"{kind}_sdp_enabled")())
-            enable(False)
+        for kind in _FUSED_ATTENTION:
+            undo.callback(_fuse_attention, kind, getattr(_BACKENDS.cuda, f"{kind}_sdp_enabled")())
         undo.enter_context(_noting_alerts())
-        _allows_tf32 = tf32 and device.type == "cuda"
+        _wanted = device.type == "cuda", tf32 and device.type == "cuda"
         try:
             reassert()
             yield
         finally:
-            _allows_tf32 = None
+            _wanted = None
 
 
 def reassert() -> None:
     """Inside `pinned`, after users' code has run. A model's constructor may set any of these."""
-    if _allows_tf32 is None:
+    if _wanted is None:
         return
+    on_gpu, tf32 = _wanted
+    for kind in _FUSED_ATTENTION if on_gpu else ():
+        _fuse_attention(kind, False)
     _take_precision()
-    _set_precision("high" if _allows_tf32 else "highest", _allows_tf32, [])
+    _set_precision("high" if tf32 else "highest", tf32, [])
     if _NODES:
         _BACKENDS.mkldnn.matmul.fp32_precision = "ieee"
     _set_determinism(1)
@@ -90,6 +96,10 @@ def _set_precision(of_matmul: str, in_cudnn: bool, tree: list[str]) -> None:
     _BACKENDS.cudnn.allow_tf32 = in_cudnn
     for node, precision in reversed(list(zip(_NODES, tree, strict=False))):
         node.fp32_precision = precision
+
+
+def _fuse_attention(kind: str, enabled: bool) -> None:
+    getattr(_BACKENDS.cuda, f"enable_{kind}_sdp")(enabled)
 
 
 def _set_determinism(mode: int) -> None:

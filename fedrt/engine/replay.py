@@ -5,6 +5,7 @@ to a few shapes. That happens with or without graphs, which therefore change no 
 """
 
 import dataclasses
+import gc
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +25,10 @@ from fedrt.plugin.weights import Weights
 if TYPE_CHECKING:
     from fedrt.engine.engine import Engine
 
-# Past either limit, all benches are cleared. The share is of the GPU's memory.
-MOST_BENCHES, LARGEST_SHARE = 64, 0.125
+# So many kinds mean that most are past, so all benches are cleared.
+MOST_BENCHES = 64
+# Of the GPU's memory. A kind that finds no room has its bench only for a stack, and no graphs.
+LARGEST_SHARE = 0.125
 # A shape takes a step to warm up and one to capture.
 STEPS_TO_CAPTURE = 2
 _PLAIN = (bool, int, float, str, type(None))
@@ -78,7 +81,7 @@ class Bench(Stack):
     ) -> list[Trained[Rule]]:
         """A slot may step on after its client has finished, whose outcome is taken before."""
         self.load(trainings)
-        plan, outcomes = supply.plan, dict[int, Outcome]()
+        plan, outcomes, losses = supply.plan, list[Outcome](), list[Tensor]()
         active = [*(shape.clients for shape in plan.shapes), 0]
         steps = zip(self._planned(plan), self.supply.steps(supply), strict=True)
         for step, (shape, _) in enumerate(steps):
@@ -86,12 +89,12 @@ class Bench(Stack):
                 graphs[shape].replay()
             else:
                 self.step(shape)
-            for client in range(active[step + 1], active[step]):
-                outcomes[client] = self.outcome(client)
+            if done := range(active[step + 1], active[step]):
+                outcomes[:0] = map(self.outcome, done)
+                losses.insert(0, self.loss_sums[done.start : done.stop].sum(1))
         self.used = True
-        ordered = [outcomes[client] for client in range(len(trainings))]
-        losses = self.loss_sums[: len(trainings)].sum(1)
-        return results(trainings, plan, [self.passes] * len(plan.shapes), ordered, losses)
+        passes = [self.passes] * len(plan.shapes)
+        return results(trainings, plan, passes, outcomes, torch.cat(losses))
 
     def _planned(self, plan: Plan) -> Iterator[Shape]:
         short: Any = ((plan.sizes > 0) & (plan.sizes < self.width)).any((1, 2))
@@ -128,6 +131,19 @@ class Replay:
         )
 
     def train(self, trainings: Sequence[Training]) -> list[Trained[Rule]]:
+        try:
+            return self._train(trainings)
+        except torch.OutOfMemoryError:
+            if not self.room:
+                raise
+        # The graphs' pool and the benches hold memory that the steps could do without.
+        self.room = 0
+        self._clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+        return self._train(trainings)
+
+    def _train(self, trainings: Sequence[Training]) -> list[Trained[Rule]]:
         engine, first = self.engine, trainings[0]
         slots = max(engine.options.stack or 0, len(trainings)) if len(trainings) > 1 else 1
         width = min(round_up(max(len(own.rows) for own in trainings)), first.local.batch_size)
@@ -135,7 +151,8 @@ class Replay:
         any_rate = dataclasses.replace(first, local=first.local.replace(lr=0, epochs=0))
         kind = any_rate.kind, slots, width
         bench = self.benches.get(kind) or self._add(kind, trainings, supply)
-        if engine.options.graphs and kind not in {*self.graphs.captured, *self.graphs.refused}:
+        tried = kind in self.graphs.captured or kind in self.graphs.refused
+        if engine.options.graphs and kind in self.benches and not tried:
             shapes = bench.shapes
             if bench.used or len(supply.plan.shapes) >= STEPS_TO_CAPTURE * len(shapes):
                 bench.load(trainings)
@@ -144,14 +161,18 @@ class Replay:
         return bench.run(trainings, supply, self.graphs.captured.get(kind, {}))
 
     def _add(self, kind: Hashable, trainings: Sequence[Training], supply: Supply) -> Bench:
-        held = sum(bench.bytes for bench in self.benches.values())
-        if len(self.benches) >= MOST_BENCHES or held > self.room:
-            self.graphs.drop()
-            self.benches.clear()
+        if len(self.benches) >= MOST_BENCHES:
+            self._clear()
         networks = (self.engine.architecture(name).network for name in trainings[0].architectures)
         masks = any(isinstance(network, Stacked) and network.normalises for network in networks)
-        bench = self.benches[kind] = Bench(self.engine, trainings, supply, masks)
+        bench = Bench(self.engine, trainings, supply, masks)
+        if sum(own.bytes for own in (bench, *self.benches.values())) <= self.room:
+            self.benches[kind] = bench
         return bench
+
+    def _clear(self) -> None:
+        self.graphs.drop()
+        self.benches.clear()
 
 
 def round_up(count: int) -> int:

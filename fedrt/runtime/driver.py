@@ -72,7 +72,8 @@ def blame(round: int, clients: Sequence[int] = ()) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise RunError(
             f"Round {round} ran out of GPU memory. Lower engine.stack, which is the number of "
-            f"clients that train at once, or else local.batch_size.\n{error}"
+            "clients that train at once, or else local.batch_size or eval.batch_size. "
+            f"engine.graphs=false frees some too.\n{error}"
         ) from error
     except Exception as error:
         ids = ", ".join(str(client) for client in clients if client >= 0)

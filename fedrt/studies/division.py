@@ -36,6 +36,8 @@ class Demand:
     """None where any number will do."""
     gpus: int
     """The fewest on which its sums are formed in the same places."""
+    port: int | None = None
+    """One that it needs for itself."""
 
     @staticmethod
     def of(asked: Job, resolved: Job, placement: Placement) -> "Demand":
@@ -44,9 +46,10 @@ class Demand:
         pins["eval.batch_size"] = config.eval.batch_size
         fixed = asked.config.workers is not None or config.transfer == "pooled"
         gpus = len({seat.device for seat in placement.seats} - {"cpu"})
+        gpus = gpus if fixed else min(gpus, 1)
         stacks = math.ceil(resolved.cohort / (engine.stack or 1))
         workers = config.workers if fixed else None
-        return Demand(engine.threads or 1, pins, stacks, workers, gpus if fixed else min(gpus, 1))
+        return Demand(engine.threads or 1, pins, stacks, workers, gpus, config.metrics.port)
 
     def trainers(self, lane: Lane) -> int:
         room = len(lane.gpus) if self.gpus else lane.cores // self.threads
@@ -65,6 +68,10 @@ def divide(parallel: int | None, runs: Sequence[tuple[Demand, float]]) -> list[L
     needed = max(demand.gpus for demand, _ in runs)
     host = Host.here("cuda" if needed else "cpu")
     most = min(host.gpus // own.gpus if own.gpus else host.quota for own, _ in runs)
+    if port := next((own.port for own, _ in runs if own.port), None):
+        if parallel:
+            raise InputError(f"Runs side by side cannot share metrics.port={port}. Leave it out.")
+        most = 1
     if parallel is None:
         counts = range(1, min(most, len(runs)) + 1)
         return min((_lanes(host, n) for n in counts), key=lambda lanes: _duration(lanes, runs))

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -97,7 +98,10 @@ class _Runner:
         self.path: Path | None = None
         context: Any = multiprocessing.get_context("fork" if inherited else "spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(os.getpid(), lane, theirs, inherited))
+        # A process that is killed cannot remove its temporary files.
+        self.scratch = tempfile.TemporaryDirectory(prefix="fedrt-", ignore_cleanup_errors=True)
+        arguments = os.getpid(), lane, theirs, inherited, self.scratch.name
+        self.process = context.Process(target=_serve, args=arguments)
         # Threads that outnumber a lane's cores would spin against each other.
         environment = {"OMP_WAIT_POLICY": "PASSIVE"}
         environment |= {"CUDA_VISIBLE_DEVICES": ",".join(lane.gpus)} if lane.gpus else {}
@@ -127,6 +131,7 @@ class _Runner:
         self.process.kill()
         self.process.join()
         self.pipe.close()
+        self.scratch.cleanup()
 
 
 @contextlib.contextmanager
@@ -142,11 +147,16 @@ def _exported(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _serve(
-    parent: int, lane: Lane, pipe: Connection, inherited: Callable[[Path], Order] | None
+    parent: int,
+    lane: Lane,
+    pipe: Connection,
+    inherited: Callable[[Path], Order] | None,
+    scratch: str,
 ) -> None:
     # Ctrl-C reaches the whole process group. The sweep alone answers it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    tempfile.tempdir = scratch
     pin(lane.pinned, 1)
     follow_parent(parent)
     with contextlib.suppress(EOFError, OSError):

@@ -48,11 +48,12 @@ def sweep(
     parallel: int | str | None = None,
     shard: str = "0/1",
     **settings: Any,
-) -> Report:
+) -> Report | None:
     """Runs a grid, as `fedrt sweep` does, and compares its runs.
 
     A list or a range is an axis: `algorithm=["fedavg", MyMethod], seed=range(3)`. Any other value
-    is fixed, as in `fedrt.run`. Runs that failed are among the report's warnings.
+    is fixed, as in `fedrt.run`. Runs that failed are among the report's warnings. A shard
+    gives None while others have runs to go, since a search must not choose among a few.
     """
     axes = {
         key: list(value) if isinstance(value, list | range) else [value]
@@ -62,7 +63,7 @@ def sweep(
     keys = [select] if isinstance(select, str) else select
     planned = Sweep.of(source, axes, out, keys, parallel, shard)
     planned.run(force, quiet)
-    return planned.report()
+    return planned.report() if planned.shard.count == 1 or planned.has_ended() else None
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Sweep:
     ) -> "Sweep":
         grid = Grid.of(source, axes)
         filed_out, filed_select = (grid.filed.pop(key, [None])[0] for key in ("out", "select"))
+        if "shard" in grid.filed:
+            raise InputError("Each command has its own shard, so give shard=i/n on its line.")
         filed_parallel = grid.filed.pop("parallel", [1])[0]
         pace = _parallel(filed_parallel if parallel is None else parallel), Shard.of(shard)
         if not select and filed_select:
@@ -152,8 +155,10 @@ class Sweep:
             raise InputError(f"Cannot make {self.out}: {error.strerror}. Set out.") from error
         try:
             endings = self._carry_out(demands, lanes, progress, force)
-            with RunFolder(self.out).lock(self.shard.suffix), contextlib.closing(endings):
+            with contextlib.ExitStack() as held:
                 with self._manifest() as manifest:
+                    held.enter_context(self.shard.claim(RunFolder(self.out)))
+                    held.callback(endings.close)
                     self._introduce(manifest)
                 for path, cause in endings:
                     if failure := self._conclude(path, cause, progress):
@@ -167,6 +172,10 @@ class Sweep:
                 f"Cannot write to {self.out}: {error.strerror}. Mend that, and run this again."
             ) from error
         return failures
+
+    def has_ended(self) -> bool:
+        failures = Manifest.read(self.out).failures
+        return all(_state(path) == "finished" or path.name in failures for path in self.points)
 
     def report(self) -> Report:
         if not any(_state(path) == "finished" for path in self.points):

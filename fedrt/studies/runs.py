@@ -159,6 +159,9 @@ def read_run(folder: Path) -> Run:
             )
             for own in stored.rounds
         ]
+    # Seconds depend on whatever ran beside it, and only a summary says that nothing did.
+    if not finished or figures.get("shared_machine"):
+        rounds = [own.model_copy(update={"seconds": {}}) for own in rounds]
     if not finished:
         return Run(folder, config, rounds, None, [], {}, stored.diverged)
     if secret:
@@ -171,9 +174,6 @@ def read_run(folder: Path) -> Run:
         numbers = [own.round for own in rounds]
         if numbers != list(range(1, min(summary.rounds, len(rounds) + 1) + 1)):
             raise ValueError(f"it does not hold rounds 1 to {summary.rounds}")
-    if summary.shared_machine:
-        # They depend on whatever ran beside it, so no report may set them against others.
-        rounds = [own.model_copy(update={"seconds": {}}) for own in rounds]
     with stored.reading("clients.csv"):
         clients = [] if secret else list(map(Client.model_validate, stored.clients))
     return Run(folder, config, rounds, summary, clients, stored.transform, None)

@@ -1,10 +1,12 @@
 """Lets several commands, such as the tasks of a Slurm array, share one sweep."""
 
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedrt.base.errors import InputError
+from fedrt.results.folder import LOCK, RunFolder
 from fedrt.studies.plan import Point
 
 
@@ -25,9 +27,14 @@ class Shard:
             )
         return Shard(index % count, count)
 
-    @property
-    def suffix(self) -> str:
-        return f".{self.index}of{self.count}" * (self.count > 1)
+    def claim(self, folder: RunFolder) -> AbstractContextManager[None]:
+        """Keeps out the same shard, and a sweep that is divided otherwise: their runs overlap."""
+        held = (path.name.removeprefix(LOCK) for path in folder.path.glob(f"{LOCK}.*of*"))
+        for other in ("", *held):
+            if not other.endswith(f"of{self.count}"):
+                with folder.lock(other):
+                    pass
+        return folder.lock(f".{self.index}of{self.count}" * (self.count > 1))
 
     def take(self, points: dict[Path, Point]) -> dict[Path, Point]:
         """Dealt method by method, so that none gets all the slow runs, whatever is finished."""

@@ -20,7 +20,13 @@ TICK_SECONDS = 0.2
 _BROKEN = re.compile(
     r"gloo/transport|connectFullMesh|ncclRemoteError|ncclSystemError|remote process exited"
     r"|unhandled system error|Connection (reset|closed|refused|timed out)|Broken pipe"
+    r"|communicator was aborted"
 )
+# NCCL gives these the same code, though they lie in the host's set-up.
+_REMEDIES = {
+    "shared memory": "Give the container --ipc=host, or a larger /dev/shm.",
+    "no socket interface": "Name an interface of this host in NCCL_SOCKET_IFNAME.",
+}
 _DOCTOR = "`fedrt doctor`, launched in the same way, checks each link."
 
 
@@ -66,11 +72,12 @@ class Guard:
                 raise
             text = " ".join(str(error).partition("\nException raised from")[0].split())
             failed = f"{self._who} could not {action} {name_ranks(peers)}"
-            if isinstance(error, dist.DistNetworkError) or _BROKEN.search(text):
+            remedy = next((own for sign, own in _REMEDIES.items() if sign in text.lower()), None)
+            if not remedy and (isinstance(error, dist.DistNetworkError) or _BROKEN.search(text)):
                 raise LinkError(f"{failed}: the link broke ({text}).") from error
             raise BackendError(
                 f"{failed}: the backend refused the call, which no restart can mend ({text}). "
-                + _DOCTOR
+                + (remedy or _DOCTOR)
             ) from error
 
     def close(self) -> None:

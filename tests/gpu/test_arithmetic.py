@@ -26,6 +26,7 @@ def tree():
 
 def meddle(interface):
     BACKENDS.cudnn.benchmark = True
+    BACKENDS.cuda.enable_mem_efficient_sdp(True)
     if interface == "old":
         torch.set_float32_matmul_precision("medium")
     elif interface == "new":
@@ -137,12 +138,16 @@ class Scatters(fedrt.FedAvg):
     async def client(self, device, model):
         if device.id == 1:
             torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+            # torch's words for a GPU, where a model has asked for this kernel itself.
+            warnings.warn(
+                "Flash Attention defaults to a non-deterministic algorithm.", stacklevel=1
+            )
         return await super().client(device, model)
 
 
 def test_a_worker_tells_the_coordinator_of_torch_s_own_alert(train):
     result = train(algorithm=Scatters, device="cpu", workers=2, **SMALL)
-    assert result.summary["nondeterministic_operators"] == ["put_"]
+    assert result.summary["nondeterministic_operators"] == ["Flash Attention", "put_"]
     assert train(device="cpu", **SMALL).summary["repeatable"]
 
 

@@ -77,6 +77,16 @@ def test_a_client_is_taken_out_when_it_is_done_though_its_slot_steps_on(gpu):
         assert_alike(three, lambda e: trainings(e, sizes, weight_decay=0.1, **SGD))
 
 
+def test_a_slot_that_blows_up_after_its_client_is_done_spoils_nothing(gpu):
+    def make(engine):
+        *others, short = trainings(engine, (*[6] * 9, 2), lambda model: Pull(model, 0.1))
+        far = Pull(short.model * 1e306, 0.1)
+        once = replace(short, rule=far, local=short.local.replace(steps=1))
+        return [*others, once]
+
+    assert_alike(engines(stack=10), make)
+
+
 def test_results_outlive_the_next_stack_and_momentum_can_be_resumed(gpu):
     ends = []
     for engine in engines():
@@ -131,6 +141,28 @@ def test_a_failed_capture_costs_only_that_kind_its_graphs(gpu, monkeypatch):
     for rule in (None, RULES["pull"]):
         assert_alike(three, lambda engine, rule=rule: trainings(engine, (13, 9), rule))
     assert len(three[2].replay.graphs.captured) == len(three[2].replay.graphs.refused) == 1
+
+
+def test_a_kind_without_room_goes_without_graphs_and_evicts_none(machine):
+    machine.memory = 8 * 40_000
+    three = engines()
+    for _ in range(3):
+        for rule in (None, RULES["pull"]):
+            assert_alike(three, lambda engine, rule=rule: trainings(engine, (13, 9), rule))
+    assert machine.captures == 3
+
+
+def test_graphs_give_their_memory_back_when_it_runs_out(gpu, monkeypatch):
+    three, step = engines(), Bench.step
+
+    def needs_it_all(bench, shape):
+        if isinstance(bench.first.rule, Pull) and bench.engine.replay.graphs.captured:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        step(bench, shape)
+
+    monkeypatch.setattr(Bench, "step", needs_it_all)
+    for rule in (None, RULES["pull"], None):
+        assert_alike(three, lambda engine, rule=rule: trainings(engine, (13, 9), rule))
 
 
 @given(st.integers(1, 10**6))

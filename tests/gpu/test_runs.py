@@ -64,6 +64,14 @@ def test_a_method_agrees_with_the_cpu_and_resumes_to_the_same_bits(gpu, train, n
     assert resumed.summary["repeatable"]
 
 
+@pytest.mark.parametrize("name", ["fedprox", "scaffold", "ditto", "apfl", "pfedme", "feddf"])
+def test_a_falling_learning_rate_needs_no_new_graph(machine, train, name):
+    captures, settings = [], SMALL | {"algorithm": name, "local.schedule": "cosine"}
+    settings |= OWN.get(name, {}) | {"model": "linear", "rounds": 4}
+    train(device="cuda", on_round=lambda _: captures.append(machine.captures), **settings)
+    assert 0 < captures[1] == captures[3]
+
+
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_wrapper_agrees_with_the_cpu(gpu, train, name):
     cpu, cuda = (train(device=device, **SMALL | WRAPPERS[name]) for device in ("cpu", "cuda"))

@@ -11,7 +11,7 @@ from tests.hosts.jobs import ROOT, free_port, on_one_host
 
 
 def alone(*words):
-    return lambda: os.execv(sys.executable, [sys.executable, "-m", "fedrt", "doctor", *words])
+    return lambda: os.execv(sys.executable, [sys.executable, "-Pm", "fedrt", "doctor", *words])
 
 
 def planted(host, code):
@@ -32,7 +32,9 @@ def failed(host):
 
 
 def test_a_sound_cluster_passes_under_each_placement_with_rates(launch, host):
-    environment = pretend.environment(3) | {"FEDRT_SECRET": "not for bug reports"}
+    environment = pretend.environment(3) | dict.fromkeys(
+        ("FEDRT_SECRET", "NVIDIA_API_KEY", "TORCH_HUB_TOKEN"), "not for bug reports"
+    )
     job = launch(on_one_host(3, "doctor", "out=d.json"), host, environment)
     status, found = job.wait(seconds=300), results(host)
     assert failed(host) == [name for name in found if "compiler" in name and status]
@@ -53,6 +55,7 @@ def test_faults_get_their_remedies_and_a_stuck_link_its_ranks(launch, host):
         "    dist.new_group = lambda *_, **__: time.sleep(600)"
     )
     environment = planted(host, hang) | {"CC": "/no/such/compiler"}
+    (host / "msgpack.py").write_text("raise SystemExit('a file of the user')")
     job = launch(alone("out=d.json", "timeout=60"), host, environment)
     assert job.wait(seconds=300) == 1
     assert failed(host) == ["compiler", "CPU ranks: handshake"]

@@ -60,6 +60,7 @@ def test_every_placement_gives_the_cpu_s_result(
     assert " ".join(seat["device"] for seat in placement["seats"]) == devices
     assert (placement["backend"], traffic["kernel"] is None) == (backend, backend == "nccl")
     assert (traffic["collective"] > 0) == (transfer == "pooled")
+    assert [file.name for file in host.glob("test-batch-*")] == ["test-batch-8192"]
     assert_like_the_cpu(host / "run", first_host)
 
 

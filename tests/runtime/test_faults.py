@@ -94,7 +94,7 @@ def test_a_broken_transfer_is_not_blamed_on_the_method(train, monkeypatch, tmp_p
     """The transfer may fail before anything else has noticed the lost peer."""
     original, calls, marker = getattr(dist, call), itertools.count(1), tmp_path / "broken"
 
-    def failing(*args):
+    def failing(*args, **kwargs):
         if dist.get_rank() == rank and next(calls) == 5 and not marker.exists():
             marker.touch()
             raise RuntimeError("Connection reset by peer")

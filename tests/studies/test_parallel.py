@@ -68,7 +68,13 @@ def test_the_bits_are_a_serial_sweep_s(tmp_path, monkeypatch, settings):
 
 def test_seconds_from_a_shared_machine_are_in_no_report(runs):
     fedrt.sweep(algorithm=["fedavg", "ditto"], seed=0, out=runs, quiet=True, workers=0, **SMALL)
-    grid = {"algorithm": ["fedavg", "fedprox"], "seed": [0, 1]}
+
+    class Diverges(fedrt.FedAvg):
+        def server(self, fed):
+            fed.model *= float("nan") if fed.round == 2 else 1
+            super().server(fed)
+
+    grid = {"algorithm": ["fedavg", "fedprox", Diverges], "seed": [0, 1]}
     fedrt.sweep(**grid, out=runs, quiet=True, parallel=2, workers=0, **SMALL)
     report = fedrt.report(runs, target=1)
     timed = {(run["method"], run["seed"]) for run in report.runs if run["seconds"] is not None}
@@ -129,16 +135,29 @@ def test_shards_make_up_the_sweep_however_they_are_counted(fedrt_command, tmp_pa
     assert bits(tmp_path / "s") == bits(tmp_path / "whole")
 
 
+def test_a_shard_reports_nothing_until_the_sweep_has_ended(runs):
+    settings = SMALL | {"seed": [0, 1], "workers": 0, "out": runs, "quiet": True}
+    empty, first, last = (fedrt.sweep(shard=f"{own}/3", **settings) for own in (2, 0, 1))
+    assert (empty, first, last.rows[0]["seeds"]) == (None, None, 2)
+
+
+def test_a_fixed_port_keeps_runs_apart():
+    runs = [(Demand(1, {}, 1, None, 0, port=9100), 1.0)] * 4
+    assert len(divide(None, runs)) == 1
+    with pytest.raises(fedrt.InputError, match=r"metrics\.port=9100"):
+        divide(2, runs)
+
+
 def test_shards_run_at_once_but_none_twice(fedrt_command, watched, tmp_path):
     (tmp_path / "hold").touch()
     words = *watched, "workers=0", "out=s"
     shards = [command(*words, f"shard={index}/2", cwd=tmp_path) for index in (1, 2)]
     try:
         until(lambda: len(list(tmp_path.glob("held-*"))) == 2)
-        status, _, error = fedrt_command(*words, "shard=0/2")
+        others = [fedrt_command(*words, f"shard={own}") for own in ("0/2", "1/3", "1/1")]
     finally:
         (tmp_path / "hold").unlink()
-    assert (status, "Another process" in error) == (2, True)
+    assert {(status, "Another process" in error) for status, _, error in others} == {(2, True)}
     assert [(shard.communicate()[1], shard.returncode) for shard in shards] == [("", 0)] * 2
     assert fedrt.report("s").rows[0]["seeds"] == 2
 

@@ -102,6 +102,8 @@ def test_a_misuse_is_no_broken_link_and_is_not_tried_again(train, monkeypatch, c
         ("NCCL Send failed: remote process exited or there was a network error", LinkError),
         ("[gloo/transport/tcp/pair.cc:534] Connection closed by peer", LinkError),
         ("NCCL error in: x.cpp\nncclInvalidUsage: Duplicate GPU detected", BackendError),
+        ("NCCL communicator was aborted on rank 0", LinkError),
+        ("ncclSystemError: Error while creating shared memory segment", BackendError),
         ("NCCL Recv failed: invalid argument", BackendError),
         ("CUDA error: an illegal memory access was encountered", BackendError),
     ],
