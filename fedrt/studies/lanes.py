@@ -15,6 +15,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fedrt.base.errors import InputError, RunError
 from fedrt.launcher.lifeline import POLL_SECONDS, follow_parent, leave, status_of
 from fedrt.launcher.processes import ready_to_fork
@@ -158,6 +160,8 @@ def _serve(
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     tempfile.tempdir = scratch
     pin(lane.pinned, 1)
+    # For trying out each model. The whole host's threads would spin against each other here.
+    torch.set_num_threads(1)
     follow_parent(parent)
     with contextlib.suppress(EOFError, OSError):
         while True:
