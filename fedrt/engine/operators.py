@@ -68,16 +68,9 @@ def conv2d_by_client(
     pool: int = 1,
 ) -> Tensor:
     """One convolution with a group for each client. Its result lies as the next one wants it."""
-    bias, clients = None if bias is None else bias.flatten(), len(images)
-    output = functional.conv2d(
-        _to_channels(images),
-        weight.flatten(0, 1),
-        bias,
-        stride,
-        padding,
-        dilation,
-        groups * clients,
-    )
+    clients, filters = len(images), weight.contiguous().flatten(0, 1)
+    bias, grouped = None if bias is None else bias.contiguous().flatten(), _to_channels(images)
+    output = functional.conv2d(grouped, filters, bias, stride, padding, dilation, groups * clients)
     return _from_channels(functional.max_pool2d(output, pool) if pool > 1 else output, clients)
 
 
