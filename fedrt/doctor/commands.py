@@ -44,7 +44,7 @@ def doctor_command(words: list[str]) -> None:
         print("Checking. This takes about a minute.", flush=True)
     started, ranks = time.monotonic(), int(os.environ.get("WORLD_SIZE", 0))
     with tempfile.TemporaryDirectory(prefix="fedrt-doctor-", ignore_cleanup_errors=True) as folder:
-        clients = 2 * max(ranks, MOST_LOCAL_RANKS)
+        clients = 2 * (ranks if ranks > 1 else MOST_LOCAL_RANKS)
         brief = Brief(MACHINE, folder, options.device, clients, options.timeout)
         cluster = agenda.Cluster(brief) if torchrun.has_peers() else None
         findings = _merged(list(cluster.findings() if cluster else agenda.alone(brief)))

@@ -77,7 +77,7 @@ def test_seconds_from_a_shared_machine_are_in_no_report(runs):
     grid = {"algorithm": ["fedavg", "fedprox", Diverges], "seed": [0, 1]}
     fedrt.sweep(**grid, out=runs, quiet=True, parallel=2, workers=0, **SMALL)
     report = fedrt.report(runs, target=1)
-    timed = {(run["method"], run["seed"]) for run in report.runs if run["seconds"] is not None}
+    timed = {(run["method"], run["seed"]) for run in report.runs if run.get("seconds")}
     assert timed == {("FedAvg", 0), ("Ditto", 0)}
     assert {(r["method"], r["seed"]) for r in report.rounds if "seconds_total" in r} == timed
     (row,) = (row for row in report.rows if row["method"] == "FedProx")
