@@ -20,7 +20,8 @@ class Steered(Scaffold):
 
     async def client(self, device, model, control):
         hold(f"client-{device.round}")
-        Path(f"test-batch-{device._engine.test_batch}").touch()
+        if model.flat.is_cuda:
+            Path(f"test-batch-{device._engine.test_batch}").touch()
         if Path(f"fail-{device.round}-{device.id}").exists():
             raise ZeroDivisionError("the method's own fault")
         return await super().client(device, model, control)
