@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import fedrt
 from fedrt.base.errors import InputError, RunError, unknown
-from fedrt.launcher.lifeline import follow_parent
+from fedrt.launcher.lifeline import follow_parent, leads_host
 
 # From a command to its arguments and what it does. Each is a function in a `commands` module.
 COMMANDS = {
@@ -91,7 +91,7 @@ def _usage(command: str) -> str:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    if status == 2 and os.environ.get("LOCAL_RANK", "0") != "0":
+    if status == 2 and not leads_host():
         # The host's first rank has the same to say, and torchrun ends this one when it has.
         try:
             time.sleep(10)

@@ -26,6 +26,17 @@ def status_of(code: int) -> str:
     return signal.Signals(-code).name if code < 0 else f"status {code}"
 
 
+def leads_host() -> bool:
+    """Under torchrun, each host's first rank speaks for all of them."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def leave_signals_to_parent() -> None:
+    """Ctrl-C reaches the whole process group. The launcher alone answers it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def follow_parent(parent: int) -> None:
     """Ends this process when its launcher is killed."""
 

@@ -50,6 +50,11 @@ class Host:
         visible, node = os.environ.get("CUDA_VISIBLE_DEVICES", ""), os.environ.get("GROUP_RANK", "")
         return Host(socket.gethostname(), cores, quota, gpus, shareable, visible, node)
 
+    @property
+    def pinnable(self) -> Sequence[int]:
+        """Under a quota, other jobs use the same cores, and the kernel balances them better."""
+        return self.cores if self.quota == len(self.cores) else ()
+
     def measured(self) -> "Host":
         """With `gpu_bytes`. This starts CUDA, but takes no memory on any GPU."""
         try:
@@ -85,15 +90,19 @@ def place(hosts: Sequence[tuple[Host, int]]) -> Placement:
     turns = _turns(map(_gpus_of, trainers)), _turns(map(_cores_of, trainers))
     for host, (gpu, sharers), (turn, count) in zip(trainers, *turns, strict=True):
         share = len(host.cores) // count
-        # Under a quota, other jobs use the same cores, and the kernel balances them better.
-        pinned = not alone and host.quota == len(host.cores)
-        cores = tuple(host.cores[turn * share : (turn + 1) * share]) if pinned else ()
+        cores = () if alone else tuple(host.pinnable[turn * share : (turn + 1) * share])
         device = f"cuda:{gpu % host.gpus}" if host.gpus else "cpu"
         seats.append(Seat(host.name, device, cores, trains=True))
         shares.append(max(host.quota // count, 1))
         memories += [host.gpu_bytes // math.ceil(sharers / host.gpus)] if host.gpus else []
     backend = None if alone else "nccl" if gpu_each else "gloo"
     return Placement(tuple(seats), backend, min(shares), min(memories, default=None))
+
+
+def gpu_names(count: int) -> list[str]:
+    """This process's first GPUs, as a child's CUDA_VISIBLE_DEVICES must name them."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else list(map(str, range(count)))
 
 
 def cpu_quota(root: Path = Path("/")) -> int | None:

@@ -6,7 +6,6 @@ import json
 import multiprocessing
 import os
 import secrets
-import signal
 import sys
 import tempfile
 import time
@@ -26,6 +25,7 @@ from fedrt.launcher.lifeline import (
     POLL_SECONDS,
     follow_parent,
     leave,
+    leave_signals_to_parent,
     status_of,
 )
 from fedrt.launcher.shipping import Shipment, main_hidden
@@ -145,9 +145,7 @@ def _rank(
     reporter: Connection,
     reports_rounds: bool,
 ) -> None:
-    # Ctrl-C reaches the whole process group. The launcher alone answers it.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    leave_signals_to_parent()
 
     def report(kind: str, text: object, status: int) -> NoReturn:
         with contextlib.suppress(Exception):

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import fedrt
 from fedrt.base.errors import InputError, LinkError, RunError
-from fedrt.launcher.lifeline import COURTESY_SECONDS, LOST, follow_parent, leave
+from fedrt.launcher.lifeline import COURTESY_SECONDS, LOST, follow_parent, leads_host, leave
 from fedrt.launcher.placement import Host, place
 from fedrt.launcher.restarts import RUN_ID, Launch
 from fedrt.results.folder import RunFolder
@@ -203,8 +203,7 @@ def _differences(theirs: dict[str, str], ours: dict[str, str]) -> str:
 
 
 def _leave(message: str) -> NoReturn:
-    """Each host's first rank speaks for all of them."""
-    if os.environ.get("LOCAL_RANK", "0") == "0":
+    if leads_host():
         _speak_and_leave(message)
     leave(LOST)
 

@@ -16,6 +16,8 @@ from fedrt.doctor import stages
 from fedrt.doctor.findings import Finding
 from fedrt.doctor.stages import MACHINE, Brief
 from fedrt.launcher import torchrun
+from fedrt.launcher.lifeline import leads_host
+from fedrt.launcher.placement import gpu_names
 from fedrt.transport.meeting import Meeting
 
 T = TypeVar("T")
@@ -28,9 +30,8 @@ def alone(brief: Brief) -> Iterator[Finding]:
     yield from (findings := stages.run(brief, [_environment(as_rank=False)]))
     if not _passed(findings, "fast engine"):
         return
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = len(findings[0].data["gpus"])
-    names = visible.split(",")[:gpus] if visible else list(map(str, range(gpus)))
+    names = gpu_names(gpus)
     placements = {"CPU ranks": (3, names)}
     if gpus:
         placements = {EACH: (gpus, names)} if gpus > 1 else {}
@@ -69,8 +70,7 @@ class Cluster:
             self._share("shown", [])
 
     def _stages(self) -> Iterator[Finding]:
-        first = os.environ.get("LOCAL_RANK", "0") == "0"
-        own = stages.run(self.brief, [_environment(as_rank=False)]) if first else []
+        own = stages.run(self.brief, [_environment(as_rank=False)]) if leads_host() else []
         host = f"{socket.gethostname()} (rank {os.environ['RANK']})"
         named = [dataclasses.replace(found, check=f"{host}: {found.check}") for found in own]
         yield from (findings := self._share(MACHINE, named))

@@ -17,7 +17,7 @@ from fedrt.doctor.findings import Finding, show
 from fedrt.doctor.stages import MACHINE, Brief
 from fedrt.launcher import torchrun
 from fedrt.launcher.configure import build_options
-from fedrt.launcher.lifeline import leave
+from fedrt.launcher.lifeline import leads_host, leave
 from fedrt.launcher.settings import parse_words
 from fedrt.results.files import atomic, to_json
 
@@ -50,7 +50,7 @@ def doctor_command(words: list[str]) -> None:
         findings = _merged(list(cluster.findings() if cluster else agenda.alone(brief)))
     failed = sum(finding.result == "FAILED" for finding in findings)
     # A host that has lost the others speaks for itself.
-    if speaks or (cluster and not cluster.meeting and os.environ.get("LOCAL_RANK", "0") == "0"):
+    if speaks or (cluster and not cluster.meeting and leads_host()):
         show(findings)
         verdict = f"{failed} of {len(findings)} checks FAILED" if failed else "All checks passed"
         print(f"{verdict}, in {time.monotonic() - started:.0f} seconds.", flush=True)

@@ -15,6 +15,7 @@ def _adaptive_pool(
     axes: int, reduce: Reduction, input: Tensor, output_size: Any, return_indices: bool = False
 ) -> Tensor:
     """A window is a box, so the axes can take turns. Last first, so that ties fall as in torch."""
+    assert not return_indices, "torch sends such a call to another function"
     sizes = [output_size] * axes if isinstance(output_size, int) else output_size
     for axis, size in zip(range(-1, -axes - 1, -1), reversed(sizes), strict=True):
         given = input.shape[axis]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fedrt.base.errors import InputError
 from fedrt.base.toml import Layer
-from fedrt.launcher.placement import Host
+from fedrt.launcher.placement import Host, gpu_names
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import Placement
 
@@ -86,10 +86,8 @@ def divide(parallel: int | None, runs: Sequence[tuple[Demand, float]]) -> list[L
 
 
 def _lanes(host: Host, count: int) -> list[Lane]:
-    names = host.visible.split(",") if host.visible else list(map(str, range(host.gpus)))
+    pinned, names = host.pinnable, gpu_names(host.gpus)
     cores, gpus = host.quota // count, host.gpus // count
-    # Under a quota, other jobs use the same cores, and the kernel balances them better.
-    pinned = host.cores if host.quota == len(host.cores) else ()
     return [
         Lane(cores, tuple(pinned[n * cores :][:cores]), tuple(names[n * gpus :][:gpus]))
         for n in range(count)

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 from collections import Counter, deque
@@ -18,7 +17,13 @@ from typing import Any
 import torch
 
 from fedrt.base.errors import InputError, RunError
-from fedrt.launcher.lifeline import POLL_SECONDS, follow_parent, leave, status_of
+from fedrt.launcher.lifeline import (
+    POLL_SECONDS,
+    follow_parent,
+    leave,
+    leave_signals_to_parent,
+    status_of,
+)
 from fedrt.launcher.processes import ready_to_fork
 from fedrt.launcher.shipping import Shipment, main_hidden
 from fedrt.launcher.start import OnRound, start_job
@@ -155,9 +160,7 @@ def _serve(
     inherited: Callable[[Path], Order] | None,
     scratch: str,
 ) -> None:
-    # Ctrl-C reaches the whole process group. The sweep alone answers it.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    leave_signals_to_parent()
     tempfile.tempdir = scratch
     pin(lane.pinned, 1)
     # For trying out each model. The whole host's threads would spin against each other here.

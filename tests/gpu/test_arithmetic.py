@@ -120,6 +120,21 @@ def test_a_deterministic_form_is_used_where_there_is_one(gpu, train, engine):
     assert cuda["engine"]["name"] == engine
 
 
+class UnpoolsMaxima(nn.Module):
+    def forward(self, values):
+        pooled, places = functional.adaptive_max_pool2d(values, 4, return_indices=True)
+        return functional.max_unpool2d(pooled, places, 2)
+
+
+@pytest.mark.parametrize("engine", ["auto", "sequential"])
+def test_a_pool_that_gives_its_indices_keeps_them(gpu, train, engine):
+    cpu, cuda = (
+        train(device=device, engine=engine, model=around(UnpoolsMaxima()), **SMALL).summary
+        for device in ("cpu", "cuda")
+    )
+    assert cuda["final_loss"] == pytest.approx(cpu["final_loss"], rel=1e-4)
+
+
 def test_any_other_marks_the_run_and_its_report_for_good(gpu, train, capsys):
     model = around(nn.Upsample(scale_factor=2, mode="bicubic"))
     with warnings.catch_warnings():
