@@ -4,7 +4,6 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 
 import cloudpickle
@@ -18,7 +17,9 @@ from fedrt.runtime.job import OF_CODE, Job
 class Shipment:
     """It goes from a launcher to its own children, through a pipe, and is never stored."""
 
-    files: list[Path]
+    sources: list[str]
+    """The users' files or modules that it needs. Those of earlier runs may no longer import."""
+    folders: list[str]
     config: bytes
     """With what the job knows of its code: a copy of a script's class has another digest."""
     notes: tuple[str, ...]
@@ -33,14 +34,24 @@ class Shipment:
                 f"An object from Python cannot reach the workers ({references.describe(error)}). "
                 "Name it as file.py:name, or set workers=0, and in a sweep parallel=1."
             ) from error
-        return Shipment(list(references.FILES), config, job.notes, reads.READS)
+        files = references.FILES.items()
+        sources = [str(path) for path, module in files if module.__name__.encode() in config]
+        if isinstance(method := job.config.algorithm.name, str) and references.is_reference(method):
+            sources.append(references.spell(method).rpartition(":")[0])
+        return Shipment(sources, references.search_order(), config, job.notes, reads.READS)
 
     def open(self) -> Job:
         """The data is mapped from the cache again, not copied."""
-        for path in filter(Path.is_file, self.files):
-            references.import_file(path)
+        # A sweep's lane still holds the code of its earlier runs.
+        references.forget_edited()
+        references.search_in_order(self.folders)
+        for source in self.sources:
+            references.load(source)
+        # Each import from a file, the data's too, puts that file's neighbours first.
+        references.search_in_order(self.folders)
         config, of_code = cloudpickle.loads(self.config)
         job = Job.load(config, notes=self.notes)
+        references.search_in_order(self.folders)
         vars(job).update(of_code)
         if job.code.identity:
             reads.listen()

@@ -39,10 +39,18 @@ def resolve(reference: Any) -> Any:
             f"'{name}' was passed from Python, so a saved configuration cannot find it. "
             f"Pass it again, or name it as file.py:{name}."
         )
+    module = load(source)
+    if not hasattr(module, name):
+        raise unknown(f"name in {source}", name, (n for n in vars(module) if n[0] != "_"))
+    return getattr(module, name)
+
+
+def load(source: str) -> ModuleType:
+    """From `file.py` or `package.module`."""
     try:
         with reads.watching():
             module = (
-                import_file(Path(source).expanduser().resolve())
+                _import_file(Path(source).expanduser().resolve())
                 if source.endswith(".py")
                 else importlib.import_module(source)
             )
@@ -53,9 +61,7 @@ def resolve(reference: Any) -> Any:
     if module.__name__ not in _NAMED and source != "__main__":
         files = imports.with_imports(filter(None, [imports.file_of(module)]))
         _NAMED[module.__name__] = {file: imports.digest_of(file) for file in files}
-    if not hasattr(module, name):
-        raise unknown(f"name in {source}", name, (n for n in vars(module) if n[0] != "_"))
-    return getattr(module, name)
+    return module
 
 
 def forget_edited() -> None:
@@ -92,7 +98,7 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-def import_file(path: Path) -> ModuleType:
+def _import_file(path: Path) -> ModuleType:
     if path not in FILES and not path.is_file():
         raise InputError(f"There is no file {path}. Check the path.")
     _prefer_neighbours(path.parent)
@@ -107,6 +113,18 @@ def import_file(path: Path) -> ModuleType:
     spec.loader.exec_module(module)
     FILES[path] = module
     return module
+
+
+def search_order() -> list[str]:
+    return list(_FOLDERS)
+
+
+def search_in_order(folders: list[str]) -> None:
+    """As the parent does. Its child inherits its search path, but not which folders we added."""
+    if folders != _FOLDERS:
+        sys.path[:] = [own for own in sys.path if own in _FOLDERS or own not in folders]
+        for folder in folders:
+            _prefer_neighbours(Path(folder))
 
 
 def _prefer_neighbours(folder: Path) -> None:

@@ -1,17 +1,25 @@
 """An edit to any of the user's files must never return old numbers as new ones."""
 
 import importlib
+import pickle
 import runpy
 import shutil
+import subprocess
 import sys
 import time
+from subprocess import PIPE
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import fedrt
 from fedrt import InputError
+from fedrt.launcher import processes
+from fedrt.launcher.placement import Host
+from fedrt.launcher.prepare import load_job
+from fedrt.launcher.shipping import Shipment
+from fedrt.studies import lanes
 from tests.support import constant_clients, final
 
 METHOD = """
@@ -71,14 +79,72 @@ def test_a_sweep_and_a_resume_notice_every_file(project, top, inside, edited):
     assert final(fedrt.run(out="new", **settings)).item() == 20
 
 
+@pytest.fixture
+def afresh(monkeypatch):
+    """Processes start as they do on a GPU host."""
+    for module in (processes, lanes):
+        monkeypatch.setattr(module, "ready_to_fork", lambda threads: False)
+
+
+def with_helpers(project, amounts, **imported):
+    for amount in set(amounts):
+        (folder := project / f"by{amount}").mkdir()
+        (folder / "helper.py").write_text(f"amount = {amount}")
+        (folder / "mine.py").write_text(METHOD.format(**{"top": "", "inside": ""} | imported))
+    return [f"by{amount}/mine.py:Mine" for amount in amounts]
+
+
 def test_two_methods_each_get_their_own_helper(project, train):
-    for name, amount in (("first", 2), ("second", 30)):
-        (project / name).mkdir()
-        (project / name / "helper.py").write_text(f"amount = {amount}")
-        (project / name / "mine.py").write_text(METHOD.format(top="", inside=WAYS["import"][0]))
-    names = ["first", "second", "first"]
-    results = [train(algorithm=f"{name}/mine.py:Mine", **constant_clients(2)) for name in names]
+    methods = with_helpers(project, [2, 30, 2], inside=WAYS["import"][0])
+    results = [train(algorithm=method, **constant_clients(2)) for method in methods]
     assert [final(result).item() for result in results] == [2, 30, 2]
+
+
+@pytest.mark.skipif(Host.here("cpu").quota < 2, reason="Needs two cores.")
+@pytest.mark.parametrize("where", ["top", "inside"])
+def test_so_they_do_in_lanes_that_start_afresh(project, afresh, where):
+    methods = with_helpers(project, [2, 30, 400], **{where: WAYS["import"][0]})
+    settings = constant_clients(2) | {"workers": 0, "quiet": True}
+    fedrt.sweep(algorithm=methods, out="sweep", parallel=2, **settings)
+    amounts = {
+        fedrt.load(run).config["algorithm"]["name"]: load_file(run / "model.safetensors")["w"]
+        for run in project.glob("sweep/*-*")
+    }
+    assert [amounts[f"{project}/{method}"].item() for method in methods] == [2, 30, 400]
+
+
+def test_a_new_rank_gives_a_method_and_a_loss_their_own_helpers(project, train, afresh):
+    method, _ = with_helpers(project, [2, 30], top=WAYS["import"][0])
+    (project / "by30" / "own.py").write_text(
+        "from helper import amount\nassert amount == 30\n"
+        "def loss(outputs, targets): return (outputs - targets).square().mean()"
+    )
+    settings = constant_clients(2) | {"algorithm": method, "loss": "by30/own.py:loss"}
+    assert final(train(workers=1, **settings)).item() == 2
+
+
+def test_a_process_that_lasts_takes_up_an_edit(project):
+    (method,) = with_helpers(project, [2], top=WAYS["import"][0])
+    opening = (
+        "import pickle, sys\nfor _ in range(2):\n"
+        "    method = pickle.load(sys.stdin.buffer).open().config.algorithm\n"
+        "    print(method.client.__globals__['amount'], flush=True)"
+    )
+    amounts = []
+    with subprocess.Popen([sys.executable, "-Pc", opening], stdin=PIPE, stdout=PIPE) as lane:
+        for amount in (2, 30):
+            (project / "by2" / "helper.py").write_text(f"amount = {amount}")
+            pickle.dump(Shipment.of(load_job([{"algorithm": method}])), lane.stdin)
+            lane.stdin.flush()
+            amounts.append(int(lane.stdout.readline()))
+    assert amounts == [2, 30]
+
+
+def test_a_new_rank_imports_no_file_of_an_earlier_run(project, train, afresh, monkeypatch):
+    (project / "mine.py").write_text(METHOD.format(top=WAYS["read at import"][0], inside=""))
+    assert final(train(algorithm="mine.py:Mine", **constant_clients(2))).item() == 1
+    monkeypatch.chdir(project / "kit")
+    assert len(train(workers=1, **constant_clients(2)).rounds) == 1
 
 
 def test_an_object_whose_module_was_edited_must_be_reloaded(project, train):
