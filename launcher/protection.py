@@ -13,8 +13,9 @@ LEAKS = {
     "scale": "the mean and the deviation of all clients' rows. Set data.scale=client",
     "text": "the words or categories that clients used. Set data.text=hashed",
     "vocabulary": "the largest token that a client used. Set data.vocabulary",
-    "ignore": "which columns looked like identifiers. List those in data.ignore, or the others "
-    "in data.features",
+    "bits": "how bright the clients' brightest pixel is. Set data.bits",
+    "ignore": "which columns looked empty or like identifiers. List those in data.ignore, or "
+    "the others in data.features",
 }
 
 

@@ -1,6 +1,5 @@
 """Reads TOML as people save it, and turns its tables into dotted keys."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedrt.base.errors import InputError
+from fedrt.base.text import encoding_of
 
 Layer = dict[str, Any]
 """Settings by their dotted keys."""
@@ -37,13 +37,7 @@ def read_toml(path: Path) -> dict[str, Any]:
             f"{path} is past {LARGEST_FILE:,} bytes, so it is no configuration. "
             f"If it is data, write data.path={path}."
         )
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        # What older Windows editors save.
-        text = data.decode("cp1252", errors="replace")
-    text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", data.decode(encoding_of(data)))
     if not text.strip():
         raise InputError(f"{path} is empty. Put settings in it, or leave it out for the defaults.")
     # Between double quotes, "data\new.csv" would silently hold a line break.

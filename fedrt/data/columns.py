@@ -7,26 +7,30 @@ from typing import Any
 import numpy as np
 
 from fedrt.base.errors import InputError
+from fedrt.data import gaps
 from fedrt.data.arrays import Encoded
-from fedrt.data.formats.tables import loose
+from fedrt.data.formats import cells
 from fedrt.data.labels import number_names
 from fedrt.data.raw import Array, Table, is_text
 from fedrt.data.reading import Reading
+from fedrt.data.spelling import listed
 
 MAX_CATEGORIES = 1000
 HASH_BITS = 32
 MAX_FEATURE_BYTES = 32 << 30
-# With fewer rows than this, any column can look like an identifier by chance.
-_ENOUGH_ROWS = 8
 _DATE = re.compile(r"\d{1,4}[-/. ]+(\d\d?|[A-Za-z]{3,9})[-/. ]+\d{1,4}|[A-Za-z.]{3,9} \d\d?, \d{4}")
 
 
 def encode(train: Table, test: Table, reading: Reading, place: str) -> Encoded:
     notes, fitted = [], set()
     plans: list[dict[str, Any]] = []
-    for name, column in train.columns.items():
-        insisted = reading.features or loose(name) in map(loose, reading.categorical or [])
-        if not insisted and (reason := _identifies_rows(column)):
+    for name, whole in train.columns.items():
+        column = whole[~gaps.of_column(name, whole, reading)]
+        insisted = reading.features or gaps.is_declared(name, reading)
+        if not len(column) and (is_text(column) or reading.scale == "pooled"):
+            notes.append(f"Column '{name}' is left out: no training row has a value.")
+            fitted.add("ignore")
+        elif not insisted and (reason := _identifies_rows(column if is_text(column) else whole)):
             notes.append(f"Column '{name}' is left out: {reason}. data.features can bring it back.")
             fitted.add("ignore")
         elif is_text(column) and reading.text == "hashed":
@@ -42,32 +46,39 @@ def encode(train: Table, test: Table, reading: Reading, place: str) -> Encoded:
                 )
             plans.append({"name": name, "categories": categories})
             notes.append(f"Column '{name}' is one-hot encoded in {len(categories)} categories.")
-            if unseen := sorted(set(test.columns[name].tolist()) - set(categories)):
+            tested = test.columns[name][~gaps.of_column(name, test.columns[name], reading)]
+            if unseen := sorted(set(tested.tolist()) - set(categories)):
                 notes.append(
                     f"{len(unseen)} of its test values, such as '{unseen[0]}', "
                     "are in no training row and become zeros."
                 )
         else:
-            plans.append({"name": name} | scaling(column, reading))
+            plans.append({"name": name} | _filled_and_scaled(whole, column, reading))
             fitted |= {"scale"} if reading.scale == "pooled" else set()
-            if not reading.features and _distinct_integers(column):
+            if not reading.features and _distinct_integers(whole):
                 notes.append(
                     f"Column '{name}' is used, though no two rows share its whole numbers. "
                     "If it is an identifier, list it in data.ignore."
                 )
     if not plans:
         raise InputError(f"{place} has no column left to learn from. {' '.join(notes)}")
-    used = ", ".join(plan["name"] for plan in plans[:20]) + (", ..." if len(plans) > 20 else "")
-    notes.append(f"The features come from {len(plans):,} columns: {used}.")
+    used = [plan["name"] for plan in plans]
+    notes.append(f"The features come from {len(plans):,} columns: {listed(used)}.")
+    if counts := gaps.counted([train, test], used, reading):
+        whose = "the" if reading.scale == "pooled" else "each client's"
+        notes.append(
+            f"Missing numbers are filled with the {reading.missing} of {whose} training rows, "
+            f"and missing categories become zeros; see data.missing. The gaps: {counts}."
+        )
     # Numbers that are scaled later must keep their digits until then.
     dtype = np.float32 if reading.scale == "pooled" else np.float64
-    both = [_apply(plans, table, dtype, place) for table in (train, test)]
+    both = [_apply(plans, table, reading, dtype, place) for table in (train, test)]
     if reading.shape:
         width = both[0].shape[1]
         if np.prod(reading.shape) != width:
             raise InputError(f"{place} has {width} features. data.shape cannot be {reading.shape}.")
         both = [array.reshape(-1, *reading.shape) for array in both]
-    transform = {"columns": plans}
+    transform = {"columns": plans, "missing": reading.missing}
     return Encoded(both[0], both[1], None, None, transform, tuple(notes), tuple(sorted(fitted)))
 
 
@@ -80,13 +91,20 @@ def scaling(values: Array, reading: Reading) -> dict[str, Any]:
     return {"mean": float(values.mean()), "std": spread}
 
 
+def _filled_and_scaled(column: Array, present: Array, reading: Reading) -> dict[str, Any]:
+    if reading.scale == "client" or reading.missing in ("drop", "refuse"):
+        return scaling(column, reading)
+    fill = gaps.fill(present, reading)
+    return {"fill": fill} | scaling(np.where(np.isnan(column), fill, column), reading)
+
+
 def width_of(plan: dict[str, Any]) -> int:
     """The number of features that a column becomes."""
     return int(plan.get("hash_bits", len(plan.get("categories", [None]))))
 
 
 def _distinct_integers(column: Array) -> bool:
-    whole = len(column) >= _ENOUGH_ROWS and (column == np.floor(column)).all()
+    whole = len(column) >= cells.ENOUGH_ROWS and (column == np.floor(column)).all()
     return bool(whole and len(np.unique(column)) == len(column))
 
 
@@ -94,7 +112,7 @@ def _identifies_rows(column: Array) -> str | None:
     if is_text(column):
         if all(_DATE.match(cell) for cell in set(column.tolist())):
             return "it holds dates"
-        nearly_unique = len(set(column.tolist())) > max(_ENOUGH_ROWS - 1, 0.8 * len(column))
+        nearly_unique = cells.are_unique(len(set(column.tolist())), len(column))
         return "nearly every row has its own text" if nearly_unique else None
     if not _distinct_integers(column):
         return None
@@ -103,7 +121,9 @@ def _identifies_rows(column: Array) -> str | None:
     return "it numbers the rows" if counts else None
 
 
-def _apply(plans: list[dict[str, Any]], table: Table, dtype: type, place: str) -> Array:
+def _apply(
+    plans: list[dict[str, Any]], table: Table, reading: Reading, dtype: type, place: str
+) -> Array:
     widths = [width_of(plan) for plan in plans]
     if np.dtype(dtype).itemsize * len(table) * sum(widths) > MAX_FEATURE_BYTES:
         raise InputError(
@@ -122,6 +142,8 @@ def _apply(plans: list[dict[str, Any]], table: Table, dtype: type, place: str) -
             hashes = np.array([zlib.crc32(cell.encode()) for cell in column.tolist()])
             bits = hashes[:, None] >> np.arange(width) & 1
             features[:, end - width : end] = (2 * bits - 1) / width**0.5
+            features[gaps.of_column(plan["name"], column, reading), end - width : end] = 0
         else:
+            column = np.where(np.isnan(column), plan.get("fill", np.nan), column)
             features[:, end - 1] = (column - plan.get("mean", 0)) / plan.get("std", 1)
     return features

@@ -1,20 +1,26 @@
 """Opens files however they were compressed or encoded, and says which one is at fault."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 from fedrt.base.errors import InputError
-from fedrt.data.labels import natural_order
+from fedrt.base.text import encoding_of
+from fedrt.data.spelling import listed, natural_order
 
 MAX_UNPACKED_BYTES = 16 << 30
-_CHUNK_BYTES = 1 << 22
+MAX_LISTED = 100
+_CHUNK_BYTES = 1 << 12
+# What operating systems and editors leave in a folder.
+_CLUTTER = re.compile(
+    r"__macosx|__pycache__|thumbs\.db|desktop\.ini|\.ds_store|(\._|\.git|\.~lock|~\$).*", re.I
+)
 _TYPED = str.maketrans({"‘": "'", "’": "'", "“": '"', "”": '"', "–": "-", "—": "--", "…": "..."})
 _COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -46,13 +52,32 @@ def plain_punctuation(text: str) -> str:
     return text.translate(_TYPED)
 
 
-def children(folder: Path) -> list[Path]:
-    """What a folder holds, without what operating systems and editors leave in it."""
-    clutter = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
+def children(folder: Path, hidden: bool = False) -> list[Path]:
     with blame(folder):
-        found = [p for p in folder.iterdir() if p.name[0] not in ".~"]
-    kept = (path for path in found if path.name.lower() not in clutter)
+        found = [path for path in folder.iterdir() if hidden or path.name[0] != "."]
+    kept = (path for path in found if not _CLUTTER.fullmatch(path.name))
     return sorted(kept, key=lambda path: natural_order(path.name))
+
+
+def unused(given: Iterable[Path], used: Collection[Path]) -> list[Path]:
+    """The files and whole folders, among or under those given, that are no part of `used`."""
+    taken, opened = set(used), {above for home in {p.parent for p in used} for above in _up(home)}
+
+    def walk(paths: Iterable[Path]) -> Iterator[Path]:
+        for path in paths:
+            if path not in taken:
+                yield from walk(children(path, hidden=True)) if path in opened else [path]
+
+    return list(walk(given))
+
+
+def unused_notes(paths: Iterable[Path], home: Path) -> tuple[str, ...]:
+    names = [f"{path.relative_to(home)}{'/' * path.is_dir()}" for path in paths]
+    return (f"Not used: {listed(names, MAX_LISTED)}.",) if names else ()
+
+
+def _up(folder: Path) -> tuple[Path, ...]:
+    return folder, *folder.parents
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -68,39 +93,16 @@ def read_bytes(path: Path) -> bytes:
         return b"".join(_chunks(path))
 
 
-def open_text(path: Path, legacy: str = "cp1252") -> IO[str]:
-    """`legacy` is the encoding of a file that is not Unicode."""
-    return io.TextIOWrapper(open_bytes(path), _encoding(path) or legacy, "replace", newline="")
-
-
-def marked_encoding(head: bytes) -> str | None:
-    """The wide encoding that a file's first bytes show, by a mark or by their zeros."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = [byte == 0 for byte in head[:4]]
-    if zeros == [False, True] * 2:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False] * 2 else None
-
-
-def _encoding(path: Path) -> str | None:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        for index, chunk in enumerate(_chunks(path)):
-            if index == 0 and (wide := marked_encoding(chunk)):
-                return wide
-            decoder.decode(chunk)
-    except UnicodeDecodeError:
-        return None
-    return "utf-8-sig"
+def open_text(path: Path) -> IO[str]:
+    # Past its start, the plain ASCII of a file says nothing of its encoding, and may be gigabytes.
+    telling = (chunk for i, chunk in enumerate(_chunks(path)) if not (i and chunk.isascii()))
+    return io.TextIOWrapper(open_bytes(path), encoding_of(b"".join(telling)), newline="")
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
     with open_bytes(path) as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            if file.tell() > MAX_UNPACKED_BYTES:
+        for count, chunk in enumerate(iter(lambda: file.read(_CHUNK_BYTES), b"")):
+            if count * _CHUNK_BYTES >= MAX_UNPACKED_BYTES:
                 raise InputError(
                     f"{path} holds more than {MAX_UNPACKED_BYTES >> 30} GiB. "
                     "Split it into several files, or save it as .npz or parquet."

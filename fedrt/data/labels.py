@@ -1,20 +1,16 @@
 """Numbers the classes and the clients."""
 
-import re
 from typing import Any
 
 import numpy as np
 
 from fedrt.base.errors import InputError
 from fedrt.data.raw import TEXT, Array, is_text
+from fedrt.data.spelling import natural_order
 
 MAX_CLASSES = 100_000
-
-
-def natural_order(name: str) -> tuple[list[Any], str]:
-    """A sort key that puts client 2 before client 10, whatever the letter case."""
-    pieces = re.split(r"([0-9]{1,18})", name.casefold())
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
+# Labels from 0 are kept as they are if they use one in so many of the outputs.
+_SPARSEST = 10
 
 
 def number_names(names: Array) -> tuple[Array, list[str]]:
@@ -61,7 +57,7 @@ def as_classes(labels: Array, fixed: int | None, place: str) -> tuple[Array, lis
         names = distinct.tolist()
         if fixed and names[0] >= 0 and names[-1] < fixed:
             return labels, list(range(fixed))
-        if names[0] == 0 and names[-1] < MAX_CLASSES:
+        if names[0] == 0 and names[-1] < min(_SPARSEST * len(names), MAX_CLASSES):
             classes, names = labels, list(range(names[-1] + 1))
     if len(names) > (fixed or MAX_CLASSES):
         raise InputError(
@@ -76,7 +72,7 @@ def as_classes(labels: Array, fixed: int | None, place: str) -> tuple[Array, lis
     return classes, names
 
 
-def as_listed(labels: Array, listed: list[str], place: str) -> Array:
+def as_listed(labels: Array, listed: list[str], place: str) -> tuple[Array, list[Any]]:
     """Classes in the order of the user's list, which may hold more than the data does."""
     found, names = number_names(labels if is_text(labels) else _whole(labels, place))
     position = {name: i for i, name in enumerate(listed)}
@@ -84,7 +80,9 @@ def as_listed(labels: Array, listed: list[str], place: str) -> Array:
         raise InputError("data.classes has a label twice. List each once.")
     if strange := [name for name in names if name not in position]:
         raise InputError(f"{place} has the label '{strange[0]}'. Add it to data.classes.")
-    return np.array([position[name] for name in names], np.int64)[found]
+    numbers = not is_text(labels) and all(name.removeprefix("-").isdecimal() for name in listed)
+    classes = np.array([position[name] for name in names], np.int64)[found]
+    return classes, [int(name) if numbers else name for name in listed]
 
 
 def _whole(labels: Array, place: str) -> Array:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from fedrt.base.errors import InputError
-from fedrt.data import arrays, columns, labels, sentences, split
+from fedrt.data import arrays, columns, gaps, labels, merging, sentences, split, unlabelled
 from fedrt.data.arrays import Encoded
 from fedrt.data.catalog import Known
 from fedrt.data.dataset import Dataset, Examples
-from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, Windows, is_text, require_alike
+from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, Windows, is_text
 from fedrt.data.reading import Reading
+from fedrt.data.spelling import listed
 
 TEST_FRACTION = 0.2
 
@@ -24,18 +25,23 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
         parts.append(_checked(raw.test, f"The test {{}} of {place}"))
         if reading.test_fraction:
             notes.append("The data has its own test split, so data.test_fraction is not used.")
-        # A test set may belong to no client.
-        first = replace(parts[0], owners=None) if parts[1].owners is None else parts[0]
-        require_alike(first, parts[1], f"The training part of {place}", "its test part")
+        parts = _agreeing(parts[0], parts[1], reading, place)
+    are_floats = any(part.labels.dtype.kind == "f" for part in parts)
+    are_values = reading.target == "values" or (
+        reading.target == "auto" and regression and are_floats and not reading.classes
+    )
+    if not (are_values or raw.classes):
+        parts = _labelled(parts, reading, notes, place)
+    if reading.missing == "drop":
+        parts = _complete(parts, reading, notes, place)
     parts, client_names = _number_clients(parts, reading.min_examples, notes, place)
 
     found = np.concatenate([part.labels for part in parts])
-    is_value = regression and found.dtype.kind == "f"
     names: list[Any] | None = None
-    fitted = []
+    fitted = ["bits"] if raw.bits and reading.bits is None else []
     if reading.classes:
-        found, names = labels.as_listed(found, reading.classes, place), reading.classes
-    elif reading.target == "values" or (reading.target == "auto" and is_value):
+        found, names = labels.as_listed(found, reading.classes, place)
+    elif are_values:
         found = labels.as_values(found, place)
     else:
         fitted += [] if raw.classes or known.classes else ["classes"]
@@ -43,8 +49,7 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
             labels.refuse_measurements(found, place)
         found, names = labels.as_classes(found, raw.classes or known.classes, place)
         if names != list(range(len(names))):
-            listed = ", ".join(map(str, names[:10])) + (", ..." if len(names) > 10 else "")
-            notes.append(f"Classes are numbered from 0 in this order: {listed}.")
+            notes.append(f"Classes are numbered from 0 in this order: {listed(names, 10)}.")
     pieces = np.split(found, [len(parts[0])])
     parts = [replace(part, labels=piece) for part, piece in zip(parts, pieces, strict=False)]
     train, test = parts if len(parts) == 2 else _hold_out(parts[0], reading, notes, place)
@@ -90,11 +95,12 @@ def _require_options_apply(raw: Raw, reading: Reading, place: str) -> None:
     has_text = isinstance(inputs, np.ndarray) and is_text(inputs)
     applies = {
         **dict.fromkeys(("label", "client"), raw.named),
-        **dict.fromkeys(("features", "ignore", "categorical"), table or raw.named),
+        **dict.fromkeys(("features", "ignore", "categorical", "columns"), table or raw.named),
         "shape": table or (array and not has_text),
         "vocabulary": array and not has_text,
         "glove": has_text,
         "classes": not raw.classes and reading.target != "values",
+        "bits": raw.bits,
         "min_examples": raw.train.owners is not None,
     }
     for option, used in applies.items():
@@ -128,6 +134,54 @@ def _checked(rows: Rows, what: str) -> Rows:
     if owners is not None and owners.ndim > 1:
         raise InputError(f"{the('clients')} have shape {owners.shape}. Give one for each example.")
     return Rows(rows.inputs, labels.flatten(rows.labels), owners)
+
+
+def _agreeing(train: Rows, test: Rows, reading: Reading, place: str) -> list[Rows]:
+    places = f"The training part of {place}", "its test part"
+    # A test set may belong to no client.
+    first = replace(train, owners=None) if test.owners is None else train
+    first, test = merging.aligned([first, test], places)
+    merging.require_one_spelling([first, test], places, reading)
+    return [replace(first, owners=train.owners), test]
+
+
+def _labelled(parts: list[Rows], reading: Reading, notes: list[str], place: str) -> list[Rows]:
+    marks = unlabelled.marks_in([part.labels for part in parts], reading, place)
+    if not marks:
+        return parts
+    why = "marked as having no label, by -1 or -100"
+    remedy = "Give labelled examples, or list the mark in data.classes if it is a class"
+    return _without(parts, [np.isin(p.labels, marks) for p in parts], why, remedy, notes, place)
+
+
+def _complete(parts: list[Rows], reading: Reading, notes: list[str], place: str) -> list[Rows]:
+    tables = [part.inputs for part in parts if isinstance(part.inputs, Table)]
+    if not tables:
+        return parts
+    why = f"missing a value in {gaps.counted(tables, list(tables[0].columns), reading)}"
+    remedy = "List the emptiest columns in data.ignore, or set data.missing=median"
+    return _without(
+        parts, [gaps.of_rows(own, reading) for own in tables], why, remedy, notes, place
+    )
+
+
+def _without(
+    parts: list[Rows], dropped: list[Array], why: str, remedy: str, notes: list[str], place: str
+) -> list[Rows]:
+    if not (count := sum(map(np.count_nonzero, dropped))):
+        return parts
+    kept = [part.take(~own) for part, own in zip(parts, dropped, strict=True)]
+    for name, part in zip(("training", "test"), kept, strict=False):
+        if not len(part):
+            raise InputError(f"Every {name} example of {place} is {why}. {remedy}.")
+    notes.append(f"{count:,} of the {sum(map(len, parts)):,} examples are left out, {why}.")
+    before, after = (
+        {name for part in own if part.owners is not None for name in part.owners.tolist()}
+        for own in (parts, kept)
+    )
+    if lost := sorted(before - after):
+        notes.append(f"That leaves out all examples of these clients: {listed(lost)}.")
+    return kept
 
 
 def _number_clients(

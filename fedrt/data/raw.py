@@ -1,13 +1,11 @@
 """What a reader finds in a file, before labels are numbered and a test split is made."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from fedrt.base.errors import InputError
 
 Array = NDArray[Any]
 TEXT = np.dtypes.StringDType()
@@ -80,8 +78,17 @@ class Raw:
     """Whether the format has named columns or arrays for `data.label` to choose from."""
     ready: bool = False
     """Whether inputs are laid out and scaled for a model already."""
+    bits: int = 0
+    """How many bits the brightest pixel of any 16-bit training image needs."""
+    name: str = ""
+    """That of the only file, which may turn out to be a client's."""
+    used: tuple[Path, ...] = ()
+    """The files and whole folders that were read."""
     transform: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+
+    def noting(self, *notes: str) -> "Raw":
+        return replace(self, notes=(*self.notes, *notes))
 
 
 def is_text(array: Array) -> bool:
@@ -90,86 +97,3 @@ def is_text(array: Array) -> bool:
 
 def owned_by(name: str, count: int) -> Array:
     return np.full(count, name, TEXT)
-
-
-def merge(parts: Sequence[Raw], places: Sequence[object]) -> Raw:
-    """Several files or clients as one. `places` names them for messages."""
-    tested = [(p.test, place) for p, place in zip(parts, places, strict=True) if p.test is not None]
-    return replace(
-        next((part for part in parts if len(part.train)), parts[0]),
-        train=_join([part.train for part in parts], places),
-        test=_join(*zip(*tested, strict=True)) if tested else None,
-        vocabulary=max(part.vocabulary or 0 for part in parts) or None,
-        notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
-    )
-
-
-def with_test(train: Raw, test: Raw) -> Raw:
-    return replace(
-        train,
-        test=test.train if test.test is None else test.test,
-        vocabulary=max(train.vocabulary or 0, test.vocabulary or 0) or None,
-        notes=train.notes + test.notes,
-    )
-
-
-def _join(parts: Sequence[Rows], places: Sequence[object]) -> Rows:
-    filled = [(part, place) for part, place in zip(parts, places, strict=True) if len(part)]
-    if len(filled) < 2:
-        return filled[0][0] if filled else parts[0]
-    for part, place in filled[1:]:
-        require_alike(filled[0][0], part, filled[0][1], place)
-    for part, place in filled:
-        if len(part.inputs) != len(part):
-            raise InputError(
-                f"{place} has {len(part.inputs):,} inputs but {len(part):,} labels. Mend the file."
-            )
-    parts = [part for part, _ in filled]
-    owners = [part.owners.astype(TEXT) for part in parts if part.owners is not None]
-    return Rows(
-        _join_inputs([part.inputs for part in parts]),
-        np.concatenate([part.labels for part in parts]),
-        np.concatenate(owners) if owners else None,
-    )
-
-
-def require_alike(first: Rows, second: Rows, here: object, there: object) -> None:
-    ours, theirs = _traits(first), _traits(second)
-    if ours != theirs:
-        raise InputError(
-            f"{here} has {', '.join(sorted(ours - theirs)[:5]) or 'no such thing'}, but {there} "
-            f"has {', '.join(sorted(theirs - ours)[:5]) or 'no such thing'}. Make them agree"
-            + (", or list the column in data.categorical." if _is_table(first) else ".")
-        )
-
-
-def _is_table(rows: Rows) -> bool:
-    return isinstance(rows.inputs, Table)
-
-
-def _traits(rows: Rows) -> set[str]:
-    def kind(array: Array | Windows) -> str:
-        return "text" if array.dtype.kind in "TU" else "numbers"
-
-    traits = {f"labels that are {kind(rows.labels)}"}
-    if rows.labels.ndim > 1:
-        traits.add(f"labels of shape {rows.labels.shape[1:]}")
-    if rows.owners is not None:
-        traits.add("clients")
-    if isinstance(rows.inputs, Table):
-        return traits | {f"a column '{n}' of {kind(c)}" for n, c in rows.inputs.columns.items()}
-    return traits | {f"inputs of shape {rows.inputs.shape[1:]} that are {kind(rows.inputs)}"}
-
-
-def _join_inputs(parts: list[Any]) -> Array | Windows | Table:
-    first = parts[0]
-    if isinstance(first, Table):
-        return Table(
-            {n: np.concatenate([part.columns[n] for part in parts]) for n in first.columns}
-        )
-    if isinstance(first, Windows):
-        offsets = np.cumsum([0] + [len(part.text) for part in parts[:-1]])
-        starts = [part.starts + offset for part, offset in zip(parts, offsets, strict=True)]
-        text = np.concatenate([part.text for part in parts])
-        return Windows(text, np.concatenate(starts), first.width)
-    return np.concatenate(parts)

@@ -40,6 +40,12 @@ class Reading(Part):
     """The column or array that says whose each example is, for `partition=natural`."""
     min_examples: PositiveInt | None = None
     """Leaves out natural clients with fewer examples. sent140 keeps users with at least 50."""
+    sheets: Several[str] | None = None
+    """The sheets of a workbook to read. By default, all that hold a table with the label."""
+    columns: Several[str] | None = Field(None, min_length=2)
+    """Names the columns of a table that has no header, in their order."""
+    missing: Literal["median", "mean", "drop", "refuse"] = "median"
+    """Whether a table's gaps are filled from the training rows, cost their rows, or are refused."""
     features: Several[str] | None = None
     """A table's input columns. By default all but the label, the client and identifiers."""
     ignore: Several[str] | None = None
@@ -56,6 +62,8 @@ class Reading(Part):
     """A text table's decimal mark, where its numbers leave that open."""
     size: int | None = Field(None, gt=0, le=4096)
     """Image files are resized to this many pixels a side."""
+    bits: int | None = Field(None, ge=8, le=16)
+    """How many bits 16-bit image files use. By default, as many as the training images need."""
     shape: Several[PositiveInt] | None = None
     """Reshapes each example, as [1, 28, 28] does a row of 784 pixels."""
     vocabulary: PositiveInt | None = None

@@ -12,6 +12,7 @@ from fedrt.base.references import is_reference, spell
 from fedrt.data import download, store
 from fedrt.data.catalog import SETS, Known
 from fedrt.data.dataset import Dataset, Examples
+from fedrt.data.formats.images import DEEP
 from fedrt.data.formats.survey import Found, locate, survey
 from fedrt.data.prepare import prepare
 from fedrt.data.raw import Raw, Rows
@@ -54,9 +55,12 @@ class Source(Reading):
         key = [reading.model_dump(include=set(Reading.model_fields)), regression]
         found = _find(reading, known)
         stamp = store.stamp_files([*found.paths, *([Path(self.glove)] if self.glove else [])])
+        stamp += store.digest_of(list(map(str, found.others)))
         place = self.path or self.name
         return store.cached(
-            key, stamp, lambda: prepare(found.read(), reading, known, regression, place)
+            key,
+            stamp,
+            lambda: prepare(_read(found, reading, known), reading, known, regression, place),
         )
 
     def _dress(self, dataset: Dataset) -> Dataset:
@@ -131,7 +135,8 @@ def choose(name: Any) -> type[Source]:
 
 def _find(reading: Reading, known: Known) -> Found:
     if reading.path:
-        found = survey(locate(Path(reading.path), reading.name, known), reading)
+        entries = locate(Path(reading.path), reading.name, known)
+        found = survey(entries, reading, "train" if reading.test_path else None)
     elif reading.name == "digits":
         found = Found([], _digits)
     elif known.remotes:
@@ -148,7 +153,19 @@ def _find(reading: Reading, known: Known) -> Found:
         )
     if not reading.test_path:
         return found
-    return found.tested_on(survey(locate(Path(reading.test_path), "", Known()), reading))
+    return found.tested_on(survey(locate(Path(reading.test_path), "", Known()), reading, "test"))
+
+
+def _read(found: Found, reading: Reading, known: Known) -> Raw:
+    """All 16-bit images share one scale, which is known only when they have been read once."""
+    raw = found.read()
+    if reading.bits or not (bits := raw.bits):
+        return raw
+    if bits < DEEP:
+        del raw
+        raw = _find(reading.model_copy(update={"bits": bits}), known).read()
+    note = f"The 16-bit images use {bits} bits, and are scaled from those. data.bits overrides it."
+    return replace(raw, transform=raw.transform | {"bits": bits}).noting(note)
 
 
 def _by_channel(option: str, values: list[float], shape: tuple[int, ...]) -> list[float]:

@@ -45,7 +45,8 @@ def scale_by_client(dataset: Dataset, partition: Partition, test_apart: bool) ->
         both = np.concatenate([train, test])
         flat = both.reshape(len(both), -1)
         for column in np.flatnonzero(columns):
-            flat[:, column] = _standardised(flat[:, column], groups, measured)
+            filled = _filled(flat[:, column], groups, measured, dataset.transform["missing"])
+            flat[:, column] = _standardised(filled, groups, measured)
         return np.split(both.astype(np.float32), [len(train)])
 
     train, test, plans = dataset.train, dataset.test, dataset.transform["columns"]
@@ -66,6 +67,21 @@ def _owners(rows: int, *splits: object) -> Ints | None:
     for groups in listed:
         owners[groups.rows] = groups.owners()
     return owners if all((owners[own.rows] == own.owners()).all() for own in listed) else None
+
+
+def _filled(values: Array, groups: Ints, measured: Array, how: str) -> Array:
+    """Gaps get the median or the mean of their group. One that measured nothing has only zeros."""
+    present = ~np.isnan(values)
+    if present.all():
+        return values
+    own, known = groups[measured & present], values[measured & present]
+    counts = np.bincount(own, minlength=groups.max() + 1)
+    if how == "mean":
+        fill = np.bincount(own, known, len(counts)) / np.maximum(counts, 1)
+    else:
+        ordered, starts = np.append(known[np.lexsort((known, own))], 0), np.cumsum(counts) - counts
+        fill = (ordered[starts + (counts - 1) // 2] + ordered[starts + counts // 2]) / 2
+    return np.where(counts[groups] > 0, np.where(present, values, fill[groups]), 0)
 
 
 def _standardised(values: Array, groups: Ints, measured: Array) -> Array:

@@ -236,7 +236,7 @@ def test_image_folders(load, tmp_path):
     for split in ("train", "val"):
         for kind in ("car", "train", "van"):
             write(tmp_path / split / kind / "a.png", pixels(6, 5))
-            write(tmp_path / split / kind / "b.PNG", pixels(6, 5, 4))
+            write(tmp_path / split / kind / "b.PNG", pixels(6, 5, 3))
     write(tmp_path / "train" / "car" / "Thumbs.db", "")
     dataset = load(tmp_path)
     assert_same(dataset.train, datasets.ImageFolder(tmp_path / "train"))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fedrt.base.errors import InputError
+from fedrt.data.files import open_text
 from fedrt.data.formats.delimited import read_cells
 
 HEADER = ["Site", "Dose", "Cost", "Colour", "Label"]
@@ -51,10 +52,11 @@ def test_columns_are_standardised_from_training_rows_only(load, tmp_path):
     assert dataset.test.inputs.tolist() == [[50, 1, 0, 0]]
     assert dataset.transform == {
         "columns": [
-            {"name": "a", "mean": 3, "std": 2},
-            {"name": "k", "mean": 0.1, "std": 1},
+            {"name": "a", "fill": 3, "mean": 3, "std": 2},
+            {"name": "k", "fill": 0.1, "mean": 0.1, "std": 1},
             {"name": "c", "categories": ["blue", "red"]},
         ],
+        "missing": "median",
         "classes": [1, 2],
     }
     values = load(tmp_path / "train.csv", test_path=tmp_path / "test.csv", regression=True)
@@ -73,6 +75,8 @@ def test_a_split_that_is_made_comes_before_the_statistics(read):
 SAVED = {
     "excel utf-8": as_text(lineterminator="\r\n").encode("utf-8-sig"),
     "excel unicode text": as_text(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-le"),
+    "java": CLEAN.encode("utf-16-be"),
     "excel in german": ("sep=;\n" + as_text(GERMAN, delimiter=";")).encode("cp1252"),
     "quoted decimal commas": as_text(GERMAN),
     "old mac": as_text(lineterminator="\r"),
@@ -129,6 +133,7 @@ def test_an_ambiguous_number_needs_an_option(read, cell, point, comma):
         ("Bern,0.5,9", "has 3 cells"),
         ("Bern,0,5,900,red,ill", "has 6 cells"),
         ('Bern,0.5,900,red,"il', "cannot be split"),
+        ('Bern,0.5,900,"red,ill\nBern,1,900,"red",ill', "cannot be split"),
         ("Bern,0.5,900,red,ILL", "has 'ILL' in column 'Label'"),
         ("Bern,0.5,900,red.,ill", "has 'red.' in column 'Colour'"),
         ("bern,0.5,900,red,ill", "has 'bern' in column 'Site'"),
@@ -137,7 +142,7 @@ def test_an_ambiguous_number_needs_an_option(read, cell, point, comma):
 )
 def test_a_bad_row_is_refused_with_its_place(read, line, message):
     with pytest.raises(InputError, match=rf"table\.csv, line 24, {message}"):
-        read(f"Title\n\n{CLEAN}{line}", client="Site")
+        read(f"Title\n\n{CLEAN}{line}", client="Site", missing="refuse")
 
 
 @pytest.mark.parametrize(
@@ -235,7 +240,7 @@ def test_parquet_reads_as_csv_does(load, read, tmp_path):
     columns["Cost"][3] = None
     pq.write_table(pa.table(columns), tmp_path / "b")
     with pytest.raises(InputError, match="b, row 4, has no usable value in column 'Cost'"):
-        load(tmp_path / "b")
+        load(tmp_path / "b", missing="refuse")
 
 
 def test_hugging_face_images(load, tmp_path):
@@ -270,3 +275,71 @@ def test_the_cells_of_any_table_come_with_their_lines(tmp_path):
     assert (separator, lines.tolist()) == (";", [4, 6])
     found = {name: cells.tolist() for name, cells in columns.items()}
     assert found == {"Speed": ["2,5", "3"], "note": ["a", "b"]}
+
+
+HEADLESS = CLEAN.partition("\n")[2]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        HEADLESS,
+        "Trial 7\n\n" + HEADLESS,
+        HEADLESS.replace(",", "\t"),
+        CLEAN.replace("Cost", "COST"),
+    ],
+    ids=["bare", "title", "tabs", "with a header"],
+)
+def test_columns_are_named_for_a_file_without_a_header(read, saved):
+    assert read(saved, columns=HEADER).fingerprint == read(CLEAN, "clean.csv").fingerprint
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (HEADLESS, {}),
+        (HEADLESS, {"label": "Label"}),
+        ("1,1,0\n2,3,1\n", {}),
+        ("0.5,1,y\n0.7,2,n\n0.9,1,y\n", {}),
+        ("red,big,yes\nblue,big,no\nred,small,no\n", {}),
+    ],
+    ids=range(5),
+)
+def test_a_file_without_a_header_is_called_that(read, content, options):
+    with pytest.raises(InputError, match=r"no header: line 1 .*data\.columns"):
+        read(content, **options)
+
+
+def test_names_may_be_numbers(read):
+    rows = "".join(f"{i % 3}.5,{i % 4},{i % 2}\n" for i in range(10))
+    assert read("2019,2020,label\n" + rows).shape == read("0,1,2\n" + rows, label=2).shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "message"),
+    [
+        (HEADLESS, HEADER[:4], "4 names, but .* has 5 cells"),
+        (HEADLESS, [*HEADER, "more"], "6 names, but .* has 5 cells"),
+        (HEADLESS, [*HEADER[:4], "site"], "a name twice"),
+        ("Bern,0.5,9\n" + HEADLESS, HEADER, "line 1, has 3 cells"),
+    ],
+    ids=range(4),
+)
+def test_names_that_do_not_fit_are_refused(read, content, columns, message):
+    with pytest.raises(InputError, match=message):
+        read(content, columns=columns)
+
+
+WESTERN = st.text("aZ09 ,;%#?\nßÉéü€£µ°½’–Œ", min_size=1)
+
+
+@given(
+    WESTERN, st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]), st.booleans()
+)
+def test_text_survives_every_encoding(tmp_path_factory, text, encoding, is_late):
+    # A pair such as É€ in Windows-1252 is valid UTF-8 too, which no reader can tell.
+    text = "a,b\n" * 3000 * is_late + text + "é."
+    path = tmp_path_factory.mktemp("text") / "text"
+    path.write_bytes(text.encode(encoding))
+    with open_text(path) as file:
+        assert file.read() == text

@@ -1,14 +1,20 @@
-"""Reads numbers from a table's cells as spreadsheets in any country write them."""
+"""Reads numbers and gaps from a table's cells as spreadsheets in any country write them."""
 
 import re
 import unicodedata
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedrt.data.raw import Array
+from fedrt.base.errors import InputError
+from fedrt.data.raw import Array, is_text
 
-_MISSING = ["", "?", "-", "na", "n/a", "nan", "null", "#n/a", "<na>"]
+# With fewer rows than this, any column can look like an identifier by chance.
+ENOUGH_ROWS = 8
+_GAPS = {"", "?", "-", "na", "n/a", "nan", "null", "#n/a", "<na>"}
+# Among numbers, what statistics packages, databases and failed formulas write is a gap too.
+_NO_NUMBERS = _GAPS | {".", "..", "--", "–", "—", "n.a.", "\\n", "#div/0!", "#num!", "#value!"}
 _DECORATION = re.compile(r"^[$€£¥₹]\s*|\s*[$€£¥₹]$|(?<=^[-+])[$€£¥₹]")
 _STYLES = {
     style: re.compile(
@@ -34,7 +40,7 @@ class Readings:
         return {style for style, cells in evidence.items() if cells.any()}
 
 
-def plain(cells: Array) -> tuple[Array, set[str]] | None:
+def _plain(cells: Array) -> tuple[Array, set[str]] | None:
     """The quick way, for bare numbers that read only one way: them, and their decimal mark."""
     if (np.strings.find(cells, "_") >= 0).any():
         return None
@@ -60,10 +66,70 @@ def both_ways(cells: Array) -> Readings:
     return Readings(*np.array([values[cell] for cell in listed]).T)
 
 
-def missing(cells: Array) -> Array:
+def is_number(cell: str) -> bool:
+    return not all(np.isnan(_number(cell, style)) for style in _STYLES)
+
+
+def is_gap(cell: str) -> bool:
+    return cell.lower() in _GAPS
+
+
+def gaps(cells: Array, spellings: Collection[str] = _GAPS) -> Array:
+    if not is_text(cells):
+        return np.asarray(np.isnan(cells))
     listed = cells.tolist()
-    absent = {cell for cell in set(listed) if cell.lower() in _MISSING}
-    return np.array([cell in absent for cell in listed])
+    absent = {cell for cell in set(listed) if cell.lower() in spellings}
+    return np.fromiter(map(absent.__contains__, listed), bool, len(listed))
+
+
+def are_unique(distinct: int, rows: int) -> bool:
+    """Whether so many values tell rows apart, rather than being categories."""
+    return distinct > max(ENOUGH_ROWS - 1, 0.8 * rows)
+
+
+def numbers(
+    columns: dict[str, Array], separator: str, decimal: str | None, where: Callable[[int], str]
+) -> dict[str, Array]:
+    """The columns that hold numbers, all read with one decimal mark. NaN marks a gap."""
+    found, spelt = {}, {}
+    proven: set[str] = set()
+    for name, column in columns.items():
+        absent = np.zeros(len(column), bool)
+        if not (quick := _plain(column)) and (absent := gaps(column, _NO_NUMBERS)).any():
+            quick = None if absent.all() else _plain(column[~absent])
+        if quick and (not decimal or quick[1] <= {decimal}):
+            found[name] = np.full(len(column), np.nan)
+            found[name][~absent] = quick[0]
+            proven |= quick[1]
+            continue
+        readings = both_ways(column)
+        are_numbers = ~(np.isnan(readings.point) & np.isnan(readings.comma))
+        if are_numbers.sum() * 2 >= max(1, (~absent).sum()):
+            spelt[name] = readings
+            proven |= readings.proves
+    for name, readings in spelt.items():
+        column = columns[name]
+        styles = {decimal} if decimal else readings.proves or proven
+        if separator == "," and not styles and (np.strings.find(column, ",") < 0).all():
+            styles = {"point"}  # Where commas part the cells, 1.234 is no thousand.
+        if len(styles) != 1 and (differs := np.abs(readings.point - readings.comma) > 0).any():
+            row = int(differs.argmax())
+            raise InputError(
+                f"{where(row)}, has '{column[row]}' in column '{name}', which may mean "
+                f"{readings.point[row]:g} or {readings.comma[row]:g}. "
+                "Set data.decimal=point or data.decimal=comma."
+            )
+        values = readings.comma if styles == {"comma"} else readings.point
+        if (bad := np.isnan(values) & ~gaps(column, _NO_NUMBERS)).any():
+            row = int(bad.argmax())
+            raise InputError(
+                f"{where(row)}, has no usable value in column '{name}' ('{column[row]}'; "
+                f"{bad.sum():,} of {len(bad):,} rows), which otherwise holds numbers. Mend or "
+                "empty those cells, or list the column in data.ignore. If it holds a few codes "
+                "rather than measurements, list it in data.categorical."
+            )
+        found[name] = values
+    return found
 
 
 def _number(cell: str, style: str) -> float:

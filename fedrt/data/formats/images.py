@@ -1,10 +1,13 @@
-"""Image files, and folders of them with a subfolder for each class."""
+"""Image files as a viewer shows them, and folders of them with a subfolder for each class."""
 
+import functools
 import io
 import os
+import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +16,20 @@ from fedrt.data.catalog import SETS, Known
 from fedrt.data.files import blame, children
 from fedrt.data.raw import TEXT, Array, Raw, Rows
 from fedrt.data.reading import Reading
+from fedrt.data.spelling import listed
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 MAX_DEPTH = 8
+DEEP = 16
+# Pillow knows these, but decodes them only through other programs, if at all.
+_FOREIGN = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
+_NEARLY_WHITE = 224
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _suffixes()
 
 
 def below(folder: Path, depth: int = MAX_DEPTH) -> list[Path]:
@@ -23,41 +37,51 @@ def below(folder: Path, depth: int = MAX_DEPTH) -> list[Path]:
         raise InputError(f"{folder} lies more than {MAX_DEPTH} folders deep. Check data.path.")
     found = []
     for path in children(folder):
-        if path.suffix.lower() in SUFFIXES:
-            found.append(path)
-        elif path.is_dir():
+        if path.is_dir():
             found += below(path, depth - 1)
+        elif is_image(path):
+            found.append(path)
     return found
 
 
 def read_classes(folders: list[Path], reading: Reading) -> Raw:
-    paths = [below(folder) for folder in folders]
-    names = np.array([folder.name for folder in folders], TEXT)
-    if all(folder.name.isdecimal() and len(folder.name) < 10 for folder in folders):
+    groups = {folder: group for folder in folders if (group := below(folder))}
+    names = np.array([unicodedata.normalize("NFC", folder.name) for folder in groups], TEXT)
+    if all(name.removeprefix("-").isdecimal() and len(name) < 10 for name in names.tolist()):
         names = names.astype(np.int64)
-    labels = np.repeat(names, [len(group) for group in paths])
-    empty = [f.name for f, group in zip(folders, paths, strict=True) if not group]
-    notes = (f"Folders without images are no classes: {', '.join(empty)}.",) if empty else ()
-    return Raw(Rows(decode([p for group in paths for p in group], reading), labels), notes=notes)
+    labels = np.repeat(names, [len(group) for group in groups.values()])
+    paths = [path for group in groups.values() for path in group]
+    raw = replace(read(paths, labels, None, reading), used=tuple(paths))
+    inner = {p.parent.name for home, group in groups.items() for p in group if p.parent != home}
+    note = f"Each outer folder is a class, and those inside it are pooled: {listed(sorted(inner))}."
+    return raw.noting(note) if len(inner) > 1 else raw
 
 
-def decode(
+def read(
     images: Sequence[Path | bytes],
+    labels: Array,
+    owners: Array | None,
     reading: Reading,
     side: int | None = None,
     place: object = "",
-) -> Array:
-    """[images, channels, height, width]: grey if all are, and otherwise RGB."""
+) -> Raw:
+    """Inputs as [images, channels, height, width]: grey if all are, and otherwise RGB."""
     from PIL import Image
 
     side = reading.size or side
     channels = (SETS.get(reading.name, Known()).shape or (1,))[0]
-    result = np.empty((0, channels, 1, 1), np.uint8)
+    result, bits, films = np.empty((0, channels, 1, 1), np.uint8), 0, []
     for index, source in enumerate(images):
         name = source if isinstance(source, Path) else f"{place}, row {index + 1}"
         content = source if isinstance(source, Path) else io.BytesIO(source)
-        with blame(name), Image.open(content) as image:
-            pixels = _pixels(image, side, name)
+        with blame(name), Image.open(content) as stored:
+            films += [name] * getattr(stored, "is_animated", False)
+            image = as_seen(stored)
+            if image.mode not in ("L", "RGB"):
+                image, needed = _shallow(np.asarray(image), reading.bits or DEEP, name)
+                bits = max(bits, needed)
+            image = image.resize((side, side), Image.Resampling.BILINEAR) if side else image
+            pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
         if index == 0:
             result = _allocate(len(images), max(channels, len(pixels)), pixels.shape[1:], name)
         if pixels.shape[1:] != result.shape[2:]:
@@ -69,27 +93,57 @@ def decode(
             grey, result = result, _allocate(len(images), 3, pixels.shape[1:], name)
             result[:index] = grey[:index]
         result[index] = pixels
-    return result
+    notes = (f"Only the first frame is used of: {listed(films)}.",) if films else ()
+    return Raw(Rows(result, labels, owners), bits=bits, notes=notes)
 
 
-def _pixels(image: Any, side: int | None, name: object) -> Array:
+def decode(paths: Sequence[Path], reading: Reading, side: int | None = None) -> Array:
+    """The inputs alone, for the sets that are published as JPEG files."""
+    return np.asarray(read(paths, np.empty(0), None, reading, side).train.inputs)
+
+
+def as_seen(image: "Image") -> "Image":
+    """Upright, on its ground, and grey or RGB. Pixels of more than 8 bits stay as they are."""
+    from PIL import Image, ImageOps
+
+    if image.getexif():
+        image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        return image
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.has_transparency_data:
+        ink = image.convert("RGBA")
+        pixels = np.asarray(ink)
+        shown = pixels[pixels[..., 3] > 0, :3]
+        # White ink would vanish on the usual white ground.
+        ground = "black" if shown.size and shown.min() >= _NEARLY_WHITE else "white"
+        image = Image.alpha_composite(Image.new("RGBA", ink.size, ground), ink)
+    return image.convert(mode)
+
+
+@functools.cache
+def _suffixes() -> set[str]:
     from PIL import Image
 
-    if image.mode in ("I", "F"):
-        raise InputError(f"{name} has 32-bit pixels of no fixed range. Save the images as .npz.")
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    image = image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
-    if side:
-        image = image.resize((side, side), Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    formats = Image.registered_extensions()
+    return {end for end, kind in formats.items() if kind in Image.OPEN.keys() - _FOREIGN} | {".mpo"}
+
+
+def _shallow(pixels: Array, bits: int, name: object) -> tuple["Image", int]:
+    """The image in 8 bits, and how many it needed."""
+    from PIL import Image
+
+    if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() >> DEEP:
+        raise InputError(f"{name} has pixels of no fixed range. Save the images as .npz.")
+    shallow = np.minimum(pixels >> (bits - 8), 255).astype(np.uint8)
+    return Image.fromarray(shallow), max(int(pixels.max()).bit_length(), 8)
 
 
 def _allocate(count: int, channels: int, size: tuple[int, ...], name: object) -> Array:
     needed = count * channels * size[0] * size[1]
     if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
         raise InputError(
-            f"{count:,} images like {name} take {needed / 2**30:.0f} GiB, more than half of this "
-            "host's memory. Set data.size to shrink them."
+            f"{count:,} images like {name} take {needed / 2**30:.1f} GiB, more than half of the "
+            "memory that this job may use. Set data.size to shrink them."
         )
     return np.empty((count, channels, *size), np.uint8)

@@ -11,9 +11,10 @@ from fedrt.base.errors import InputError
 from fedrt.data.arrays import require_finite
 from fedrt.data.files import open_text
 from fedrt.data.formats import images, plays
-from fedrt.data.labels import natural_order
-from fedrt.data.raw import TEXT, Array, Raw, Rows, merge, owned_by
+from fedrt.data.merging import merge
+from fedrt.data.raw import TEXT, Array, Raw, Rows, owned_by
 from fedrt.data.reading import Reading
+from fedrt.data.spelling import natural_order
 
 _TWEET_TEXT = 4
 
@@ -64,7 +65,7 @@ def _user(data: Any, name: str, place: str, path: Path, reading: Reading) -> Raw
         x = [example[_TWEET_TEXT] for example in x]
     if not x or not all(isinstance(example, str) for example in x):
         inputs = _numbers(x, "x", place)
-    elif Path(x[0]).suffix.lower() in images.SUFFIXES:
+    elif images.is_image(Path(x[0])):
         folder = _image_folder(path, x[0])
         inputs = images.decode([folder / Path(file).name for file in x], reading, side=84)
     else:

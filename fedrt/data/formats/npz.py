@@ -1,15 +1,18 @@
 """NumPy archives, and mappings from Python with the same names."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedrt.base.errors import InputError
-from fedrt.data.files import blame
+from fedrt.data.files import MAX_LISTED, blame
 from fedrt.data.raw import TEXT, Array, Raw, Rows
 from fedrt.data.reading import Reading
+from fedrt.data.spelling import listed
+from fedrt.data.unlabelled import Unlabelled, first_labelled
 
 _INPUTS = ("x", "inputs", "images", "features", "data")
 _LABELS = ("y", "labels", "label", "targets", "target")
@@ -41,33 +44,38 @@ def from_mapping(arrays: Mapping[str, Any], reading: Reading, place: str) -> Raw
         used.add(key)
         return None if key is None else _array(arrays, key, place)
 
-    def misnamed(missing: str) -> InputError:
-        return InputError(
+    def misnamed(missing: str) -> str:
+        return (
             f"{place} has no array '{missing}', only: {', '.join(map(str, arrays))}. "
             "Name the arrays x_train, y_train, x_test and y_test, or just x and y."
         )
 
-    def rows(split: str) -> Rows | None:
+    def has(split: str) -> bool:
+        return any(f"{stem}_{split}" in keys or f"{split}_{stem}" in keys for stem in _INPUTS)
+
+    def read(split: str) -> Raw:
         inputs = find(_INPUTS, split)
         labels = find((reading.label,) if reading.label else _LABELS, split)
         owners = find((reading.client,) if reading.client else _CLIENTS, split)
-        if inputs is None and labels is None:
-            return None
         if inputs is None:
-            raise misnamed(f"x_{split}")
+            raise InputError(misnamed(f"x_{split}"))
         if labels is None:
-            raise misnamed(f"{reading.label or 'y'}_{split}")
+            error = Unlabelled if spare else InputError
+            raise error(misnamed(f"{reading.label or 'y'}_{split}"))
         if reading.client and owners is None and split == "train":
-            raise misnamed(f"{reading.client}_train")
-        return Rows(inputs, labels, owners)
+            raise InputError(misnamed(f"{reading.client}_train"))
+        return Raw(Rows(inputs, labels, owners), named=True)
 
-    train, test = rows("train"), rows("test")
-    if train is None:
-        train, test = test, None
-    if train is None:
-        raise misnamed("x_train")
-    unused = ", ".join(str(key) for key in arrays if key not in used)
-    return Raw(train, test, named=True, notes=(f"Not used: {unused}.",) if unused else ())
+    spare = list(filter(has, ("val", "valid", "validation")))
+    if not has("test"):
+        raw = read("train")
+    elif has("train") or not keys.keys().isdisjoint(_INPUTS):
+        held_out = {f"x_{split}": partial(read, split) for split in ("test", *spare)}
+        raw = first_labelled(read("train"), held_out, reading)
+    else:
+        raw = read("test")
+    unused = [key for key in arrays if key not in used]
+    return raw.noting(f"Not used: {listed(unused, MAX_LISTED)}.") if unused else raw
 
 
 def _array(arrays: Mapping[str, Any], key: str, place: str) -> Array:

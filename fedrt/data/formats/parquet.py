@@ -1,14 +1,17 @@
 """Parquet: a table, or a column of images or vectors as Hugging Face stores them."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedrt.base.errors import InputError
-from fedrt.data.formats import images, tables
-from fedrt.data.raw import TEXT, Array, Raw, Rows
+from fedrt.data.formats import cells, images, tables
+from fedrt.data.raw import TEXT, Array, Raw, Rows, is_text
 from fedrt.data.reading import Reading
+from fedrt.data.unlabelled import NO_LABEL
 
 
 def read(path: Path, reading: Reading) -> Raw:
@@ -42,20 +45,36 @@ def read(path: Path, reading: Reading) -> Raw:
         *([] if whole else roles.features),
     ]
     columns = {name: _column(table[name], as_text=name == roles.client) for name in names}
+    if _is_class_label(table, roles.label):
+        columns[roles.label] = np.where(columns[roles.label] == -1, NO_LABEL, columns[roles.label])
     if not whole:
-        return tables.build(columns, roles, where)
+        # pandas saves numbers as text if a mark such as ? stands among them.
+        marked = {
+            name: own
+            for name in roles.measured
+            if is_text(own := columns[name]) and (cells.gaps(own) & (own != "")).any()
+        }
+        numbers = cells.numbers(marked, ",", reading.decimal, where)
+        return tables.build(columns | numbers, roles, where)
     column = table[whole[0]]
     if pa.types.is_struct(column.type):
         column = column.flatten()[column.type.get_field_index("bytes")]
     if column.null_count:
         row = column.is_null().index(True).as_py()
         raise InputError(f"{where(row)}, has no value in column '{whole[0]}'. Drop that row.")
+    labels, owners = tables.targets(columns, roles, where)
     if pa.types.is_nested(column.type):
-        inputs = _vectors(column, whole[0], path)
+        raw = Raw(Rows(_vectors(column, whole[0], path), labels, owners))
     else:
-        inputs = images.decode(column.to_pylist(), reading, place=path)
-    notes = (*roles.notes, f"Column '{whole[0]}' is the only input.")
-    return Raw(Rows(inputs, *tables.targets(columns, roles, where)), named=True, notes=notes)
+        raw = images.read(column.to_pylist(), labels, owners, reading, place=path)
+    return replace(raw, named=True).noting(*roles.notes, f"Column '{whole[0]}' is the only input.")
+
+
+def _is_class_label(table: Any, name: str) -> bool:
+    """Hugging Face says so in the file, and then -1 is no class."""
+    described = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    feature = described.get("info", {}).get("features", {}).get(name, {})
+    return bool(feature.get("_type") == "ClassLabel")
 
 
 def _column(column: Any, as_text: bool) -> Array:

@@ -16,7 +16,7 @@ FIRST_ROW = re.compile(r'"?[024]"?([,;\t])"?\d+"?\1"?\w{3} \w{3} \d\d \d\d:')
 
 def read(path: Path, reading: Reading) -> Raw:
     labels, users, tweets = [], [], []
-    with open_text(path, legacy="latin-1") as file:
+    with open_text(path) as file:
         first = FIRST_ROW.match(file.read(1000).lstrip())
         file.seek(0)
         rows = csv.reader(file, delimiter=first[1] if first else ",")

@@ -4,9 +4,10 @@ import re
 import zipfile
 from pathlib import Path
 
-from fedrt.data.files import blame, marked_encoding, open_bytes
+from fedrt.base.text import encoding_of
+from fedrt.data.files import blame, open_bytes
 from fedrt.data.formats import plays, sent140
-from fedrt.data.formats.delimited import SEPARATORS
+from fedrt.data.formats.records import SEPARATORS
 
 _HEAD_BYTES = 1 << 16
 _MAGIC = {
@@ -38,7 +39,9 @@ def kind_of(path: Path) -> str:
             return _kind_of_zip(path)
     if kind := next((kind for kind, magic in _MAGIC.items() if re.match(magic, head)), None):
         return kind
-    text = head.decode(marked_encoding(head) or "utf-8-sig", "replace").strip()
+    while len(head) > _HEAD_BYTES - 256 and head[-1] > 127:
+        head = head[:-4]  # A character that is cut in two would rule out its own encoding.
+    text = head.decode(encoding_of(head)).strip()
     if not text:
         return "empty"
     if kind := next((kind for kind, start in _TEXT.items() if re.match(start, text)), None):
@@ -52,7 +55,9 @@ def kind_of(path: Path) -> str:
         len({line.count(s) or -i for i, line in enumerate(late)}) == 1 for s in SEPARATORS
     )
     roles = {role for role, _ in plays.spoken(lines)}
-    return "play" if len(roles) > 1 and not is_regular else "table"
+    if len(roles) > 1 and not is_regular:
+        return "play"
+    return "table" if any(mark in text for mark in SEPARATORS) else "text"
 
 
 def _kind_of_zip(path: Path) -> str:
@@ -66,4 +71,6 @@ def _kind_of_zip(path: Path) -> str:
         return "npz"
     if any(name.endswith("/data.pkl") for name in names):
         return "torch"
-    return "workbook" if {"[Content_Types].xml", "mimetype"} & set(names) else "archive"
+    if any(name.startswith("xl/") for name in names) or {"mimetype", "content.xml"} <= set(names):
+        return "workbook"
+    return "binary" if "[Content_Types].xml" in names else "archive"

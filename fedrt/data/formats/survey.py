@@ -3,97 +3,29 @@
 import re
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fedrt.base.cache import cache_folder
 from fedrt.base.errors import InputError
 from fedrt.data.catalog import SETS, Known
-from fedrt.data.files import blame, children
-from fedrt.data.formats import (
-    archives,
-    delimited,
-    images,
-    leaf,
-    npz,
-    parquet,
-    pfllib,
-    plays,
-    published,
-    sent140,
-    tff,
-)
+from fedrt.data.files import children, unused, unused_notes
+from fedrt.data.formats import archives, images, names, published, readers
+from fedrt.data.formats.headers import NO_TABLE
+from fedrt.data.formats.names import Split
 from fedrt.data.formats.sniff import kind_of
-from fedrt.data.raw import Raw, merge, owned_by, with_test
+from fedrt.data.merging import with_test
+from fedrt.data.raw import Raw
 from fedrt.data.reading import Reading
+from fedrt.data.spelling import listed
+from fedrt.data.unlabelled import Unlabelled, first_labelled
 
 MAX_DEPTH = 8
 
-Reader = Callable[[list[Path], Reading], Raw]
-
-
-@dataclass(frozen=True)
-class Found:
-    """Data that is located but not read yet, since the cache may have it."""
-
-    paths: list[Path]
-    read: Callable[[], Raw]
-
-    def tested_on(self, test: "Found") -> "Found":
-        return Found(self.paths + test.paths, lambda: with_test(self.read(), test.read()))
-
-    def noting(self, note: str) -> "Found":
-        def read() -> Raw:
-            raw = self.read()
-            return replace(raw, notes=(*raw.notes, note))
-
-        return Found(self.paths, read)
-
-
-def _each(read: Callable[[Path, Reading], Raw], as_clients: bool = False) -> Reader:
-    """Reads files one by one and merges them. `as_clients` makes each of several a client."""
-
-    def read_all(paths: list[Path], reading: Reading) -> Raw:
-        parts = []
-        for path in paths:
-            with blame(path):
-                raw = read(path, reading)
-            if as_clients and len(paths) > 1 and raw.train.owners is None:
-                name = _SPLIT.sub("", path.name.partition(".")[0]).strip("-_ ")
-                train, test = (
-                    None if rows is None else replace(rows, owners=owned_by(name, len(rows)))
-                    for rows in (raw.train, raw.test)
-                )
-                assert train is not None
-                raw = replace(
-                    raw, train=train, test=test, notes=(*raw.notes, "A file is a client.")
-                )
-            parts.append(raw)
-        return merge(parts, paths)
-
-    return read_all
-
-
-_READERS: dict[str, Reader] = {
-    "npz": _each(npz.read, as_clients=True),
-    "npy": npz.read_loose,
-    "table": _each(delimited.read, as_clients=True),
-    "parquet": _each(parquet.read),
-    "json": _each(leaf.read),
-    "hdf5": _each(tff.read),
-    "pfllib": _each(pfllib.read),
-    "play": plays.read,
-    "sent140": _each(sent140.read),
-    "idx": published.idx,
-    "pickle": _each(published.cifar),
-    "matlab": _each(published.svhn),
-    "libsvm": _each(published.usps),
-}
 _REFUSALS = {
     "empty": "is empty. Check the file",
     "image": "is an image without a label. Give a folder with a subfolder for each class",
-    "workbook": "is a workbook. Save its sheet as CSV",
+    "text": NO_TABLE,
     "torch": "was written by torch.save. Save the arrays with numpy.savez",
     "sqlite": "is a SQLite database. Use TFF's HDF5 release, or export a table as CSV",
     "pointer": "is a Git LFS pointer, not the data. Run `git lfs pull`",
@@ -102,19 +34,35 @@ _REFUSALS = {
 }
 # Folders that are known by one file's name: the reader, and all that it reads.
 _LAYOUTS = {
-    "train_X.bin": (published.stl10, "t*.bin"),
-    "wnids.txt": (published.tiny_imagenet, "[tvw]*"),
-    "list_attr_celeba.txt": (published.celeba, "[il]*"),
+    "train_X.bin": (published.stl10, ["train_?.bin", "test_?.bin"]),
+    "wnids.txt": (published.tiny_imagenet, ["train", "val", "wnids.txt"]),
+    "list_attr_celeba.txt": (
+        published.celeba,
+        ["img_align_celeba", "identity_CelebA.txt", "list_attr_celeba.txt", "list_eval_*"],
+    ),
 }
-_SPLIT = re.compile(
-    r"(?:(?P<train>train(?:ing)?|^data_batch)|(?P<test>test(?:ing)?|^t10k|(?<=^usps\.)t)"
-    r"|(?<![a-z])(?P<validation>val(?:id(?:ation)?)?|dev))(?:set|data)?(?![a-z])",
-    re.IGNORECASE,
-)
+# What tells of the data, or is an editor's copy of it.
 _ABOUT = re.compile(
-    r"(readme|licen[cs]e|citation|config\.json|dataset_infos?\.json).*|.*\.(md|py|sh|pdf|html|log)",
+    r"(readme|licen[cs]es?|citation)(\.\w+|[-_.]\S*(?<!\.csv)(?<!\.tsv)(?<!\.xlsx)(?<!\.npz))?"
+    r"|(config|dataset_infos?)\.json|.*(~|\.(md|py|sh|pdf|html|log|names|doc|ipynb|bak|orig))",
     re.IGNORECASE,
 )
+
+
+@dataclass(frozen=True)
+class Found:
+    """Data that is located but not read yet, since the cache may have it."""
+
+    paths: list[Path]
+    """All that may be read."""
+    read: Callable[[], Raw]
+    others: list[Path] = field(default_factory=list)
+
+    def tested_on(self, test: "Found") -> "Found":
+        def read() -> Raw:
+            return with_test(self.read(), test.read())
+
+        return Found(self.paths + test.paths, read, self.others + test.others)
 
 
 def locate(path: Path, name: str, known: Known) -> list[Path]:
@@ -134,57 +82,77 @@ def locate(path: Path, name: str, known: Known) -> list[Path]:
     return [path]
 
 
-def survey(entries: list[Path], reading: Reading, depth: int = MAX_DEPTH) -> Found:
-    home = entries[0].parent
+def survey(
+    entries: list[Path], reading: Reading, split: Split | None = None, depth: int = MAX_DEPTH
+) -> Found:
+    """Whatever is among or under the entries is either read, or listed in a note."""
+    found = _find(entries, reading, split, depth)
+    home = entries[0] if len(entries) == 1 and entries[0].is_dir() else entries[0].parent
+
+    def read() -> Raw:
+        raw = found.read()
+        return raw.noting(*unused_notes(unused(entries, raw.used), home))
+
+    return Found(found.paths, read, unused(entries, found.paths))
+
+
+def _find(entries: list[Path], reading: Reading, split: Split | None, depth: int) -> Found:
     if not depth:
         raise InputError(f"{entries[0]} lies over {MAX_DEPTH} folders or archives deep. Unpack it.")
     if len(entries) == 1 and entries[0].is_dir():
-        inside = [path for path in children(entries[0]) if not _ABOUT.fullmatch(path.name)]
-        if not inside:
-            raise InputError(f"{entries[0]} holds no data. Check the path.")
-        for marker, (read, pattern) in _LAYOUTS.items():
-            if (entries[0] / marker).is_file():
-                return Found(sorted(entries[0].glob(pattern)), partial(read, entries[0], reading))
-        return survey(inside, reading, depth - 1)
+        return _in_folder(entries[0], reading, split, depth)
     if found := _by_split(entries, reading, depth):
         return found
     folders = [path for path in entries if path.is_dir()]
     if len(folders) > 1 and _shows_images(folders):
         return Found(folders, lambda: images.read_classes(folders, reading))
     kinds = {path: kind_of(path) for path in entries if path.is_file()}
-    readable = {kind for kind in kinds.values() if kind in _READERS or kind == "archive"}
-    if len(folders) == 1 and readable <= {"archive"}:
-        return survey(folders, reading, depth)
-    if len(readable) != 1 or (folders and len(kinds) == 0):
-        if len(entries) == 1 or set(kinds.values()) == {"image"}:
-            path = next(iter(kinds), entries[0])
-            raise InputError(f"{path} {_REFUSALS[kinds.get(path, 'binary')]}.")
-        listed = ", ".join(path.name for path in entries[:8])
-        raise InputError(
-            f"Cannot tell which data in {home} is meant: {listed}. Point data.path at one file "
-            "or folder, or name a built-in set with `data=`."
-        )
-    (kind,) = readable
-    paths = [path for path in kinds if kinds[path] == kind]
-    if kind == "archive":
-        found = Found(paths, lambda: _read_archives(paths, reading, depth))
-    else:
-        found = Found(paths, lambda: _READERS[kind](paths, reading))
-    if damaged := [p for p in kinds if p not in paths and p.suffix == paths[0].suffix]:
+    sorts = set(kinds.values()) & {*readers.KINDS, "archive"}
+    if len(folders) == 1 and sorts <= {"archive"}:
+        return _find(folders, reading, split, depth)
+    if not sorts <= readers.TABLES:
+        sorts.discard("workbook")
+    if not sorts or not (len(sorts) == 1 or sorts <= readers.TABLES):
+        raise _no_data(entries, kinds)
+    taken = {path: kind for path, kind in kinds.items() if kind in sorts}
+    suffixes = {path.suffix for path in taken}
+    if damaged := [p for p in kinds if kinds[p] in _REFUSALS and p.suffix in suffixes]:
         raise InputError(f"{damaged[0]} {_REFUSALS[kinds[damaged[0]]]}, or move it away.")
-    skipped = ", ".join(path.name for path in entries if path not in paths)
-    return found.noting(f"Not used: {skipped}.") if skipped else found
+    if sorts == {"archive"}:
+        return Found(list(taken), lambda: _read_archives(list(taken), reading, split, depth))
+    return Found(list(taken), lambda: readers.read(taken, reading, split))
+
+
+def _in_folder(folder: Path, reading: Reading, split: Split | None, depth: int) -> Found:
+    if marker := next((name for name in _LAYOUTS if (folder / name).is_file()), None):
+        read, patterns = _LAYOUTS[marker]
+        paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+        return Found(paths, lambda: replace(read(folder, reading), used=tuple(paths)))
+    inside = [
+        path
+        for path in children(folder)
+        if not _ABOUT.fullmatch(path.name) or (path.is_dir() and _shows_images([path]))
+    ]
+    if not inside:
+        raise InputError(f"{folder} holds no data. Check the path.")
+    return _find(inside, reading, split, depth - 1)
+
+
+def _no_data(entries: list[Path], kinds: dict[Path, str]) -> InputError:
+    if set(kinds.values()) == {"image"} or all(map(images.is_image, entries)):
+        return Unlabelled(f"{min(kinds, default=entries[0])} {_REFUSALS['image']}.")
+    if len(entries) == 1:
+        return InputError(f"{entries[0]} {_REFUSALS[kinds.get(entries[0], 'binary')]}.")
+    return InputError(
+        f"Cannot tell which data in {entries[0].parent} is meant: {_listed(entries)}. Point "
+        "data.path at one file or folder, or name a built-in set with `data=`."
+    )
 
 
 def _by_split(entries: list[Path], reading: Reading, depth: int) -> Found | None:
     """The data, if the entries' names part them into training and test."""
-    splits: dict[str | None, list[Path]] = {}
-    for path in entries:
-        named = {match.lastgroup for match in _SPLIT.finditer(path.name)}
-        split = "train" if path.name in ("usps", "usps.bz2") else None
-        splits.setdefault(named.pop() if len(named) == 1 else split, []).append(path)
-    test = splits.get("test") or splits.get("validation")
-    if "train" not in splits or not test:
+    sorts = {path: "folder" if path.is_dir() else path.suffix.lower() for path in entries}
+    if not (splits := names.divide({path: names.stem(path) for path in entries}, sorts)):
         return None
     first = splits["train"][0]
     # Sentiment140's two files are pooled, and loose arrays are named as in an .npz.
@@ -193,28 +161,37 @@ def _by_split(entries: list[Path], reading: Reading, depth: int) -> Found | None
     batches = [path.name for path in splits["train"] if path.name.startswith("data_batch_")]
     if batches and (absent := {f"data_batch_{i}" for i in range(1, 6)} - set(batches)):
         raise InputError(f"{first.parent / min(absent)} is missing. Unpack CIFAR-10 again.")
-    found = survey(splits["train"], reading, depth).tested_on(survey(test, reading, depth))
-    if "validation" not in splits:
-        return found
-    fate = "is not used" if "test" in splits else "is the test set"
-    return found.noting(f"{splits['validation'][0].name} {fate}.")
+    train = _find(splits["train"], reading, "train", depth)
+
+    def reader(split: Split) -> Callable[[], Raw]:
+        return lambda: _find(splits[split], reading, split, depth).read()
+
+    held_out = [split for split in names.HELD_OUT if split in splits]
+    candidates = {_listed(splits[split]): reader(split) for split in held_out}
+    paths = train.paths + [path for split in held_out for path in splits[split]]
+    return Found(paths, lambda: first_labelled(train.read(), candidates, reading))
+
+
+def _listed(paths: list[Path]) -> str:
+    return listed([path.name for path in paths], 8)
 
 
 def _shows_images(folders: list[Path], depth: int = 3) -> bool:
     for folder in folders[:10]:
         inside = children(folder)
-        if any(path.suffix.lower() in images.SUFFIXES for path in inside):
+        if any(map(images.is_image, inside)):
             return True
         if depth > 1 and _shows_images([p for p in inside[:3] if p.is_dir()], depth - 1):
             return True
     return False
 
 
-def _read_archives(paths: list[Path], reading: Reading, depth: int) -> Raw:
+def _read_archives(paths: list[Path], reading: Reading, split: Split | None, depth: int) -> Raw:
     with tempfile.TemporaryDirectory(prefix="unpacking-", dir=cache_folder("data")) as scratch:
         for path in paths:
             archives.unpack(path, Path(scratch))
         try:
-            return survey([Path(scratch)], reading, depth - 1).read()
+            raw = survey([Path(scratch)], reading, split, depth - 1).read()
         except InputError as error:
-            raise InputError(str(error).replace(scratch, str(paths[0]))) from error
+            raise type(error)(str(error).replace(scratch, str(paths[0]))) from error
+    return replace(raw, used=tuple(paths))

@@ -1,4 +1,4 @@
-"""What CSV and parquet share: which column is what, and whether its cells are sound."""
+"""What all tables share: which column is what, and whether its cells are sound."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -10,6 +10,8 @@ from fedrt.base.errors import InputError, unknown
 from fedrt.data.formats import cells
 from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, is_text
 from fedrt.data.reading import Reading
+from fedrt.data.spelling import listed, loose, meaning
+from fedrt.data.unlabelled import Unlabelled
 
 MAX_COLUMNS = 200_000
 LABELS = ("label", "labels", "target", "class", "y", "fine_label", "character")
@@ -28,17 +30,13 @@ class Roles:
     client: str | None
     features: list[str]
     categorical: list[str]
+    refuses_gaps: bool
     notes: list[str]
 
     @property
     def measured(self) -> list[str]:
         """The columns that are numbers if their cells allow it."""
         return [name for name in (*self.features, self.label) if name not in self.categorical]
-
-
-def loose(name: str) -> str:
-    """A column's name without the case and spacing that people vary."""
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
 
 
 def assign(header: Collection[str], reading: Reading, place: object) -> Roles:
@@ -55,11 +53,14 @@ def assign(header: Collection[str], reading: Reading, place: object) -> Roles:
     def usual(names: Iterable[str]) -> list[str]:
         return [found for name in names for found in similar.get(loose(name), [])]
 
+    if reading.label and loose(reading.label) not in similar:
+        raise Unlabelled(*unknown(f"column in {place}", reading.label, list(header)[:200]).args)
     labels = [lookup(reading.label)] if reading.label else usual(LABELS)
     if len(labels) != 1:
-        raise InputError(
+        raise (InputError if labels else Unlabelled)(
             f"Set data.label to the column of {place} to predict: "
-            f"{', '.join(labels or list(header)[:50])}. The table needs a row of such names."
+            f"{listed(labels or list(header), 50)}. If these are values, the file has no header: "
+            "name its columns with data.columns."
         )
     label = labels[0]
     clients = [lookup(reading.client)] if reading.client else usual(_CLIENTS)
@@ -80,7 +81,8 @@ def assign(header: Collection[str], reading: Reading, place: object) -> Roles:
         ]
     if not features:
         raise InputError(f"{place} has no column left to learn from. {' '.join(notes)}")
-    return Roles(label, client, features, list(map(lookup, reading.categorical or [])), notes)
+    categorical = list(map(lookup, reading.categorical or []))
+    return Roles(label, client, features, categorical, reading.missing == "refuse", notes)
 
 
 def build(columns: dict[str, Array], roles: Roles, where: Callable[[int], str]) -> Raw:
@@ -91,44 +93,59 @@ def build(columns: dict[str, Array], roles: Roles, where: Callable[[int], str]) 
     if len(roles.features) == 1 and not roles.categorical and _are_sentences(first):
         inputs = first
     else:
-        inputs = Table({name: _checked(columns, name, roles, where) for name in roles.features})
+        inputs = Table(
+            {name: _feature(columns[name], name, roles, where) for name in roles.features}
+        )
     return Raw(Rows(inputs, labels, owners), named=True, notes=tuple(roles.notes))
 
 
 def targets(
     columns: dict[str, Array], roles: Roles, where: Callable[[int], str]
 ) -> tuple[Array, Array | None]:
-    owners = None
-    if roles.client:
-        owners = columns[roles.client]
-        _refuse(owners == "" if is_text(owners) else np.isnan(owners), roles.client, owners, where)
+    labels, owners = columns[roles.label], columns[roles.client] if roles.client else None
+    absent = _empty(labels) if roles.label in roles.categorical else cells.gaps(labels)
+    if absent.all():
+        raise Unlabelled(f"{where(0)}, has no value in column '{roles.label}', nor has any other.")
+    _refuse(absent, roles.label, labels, where, "Give those rows a label, or drop them")
+    if roles.client and owners is not None:
+        _refuse(_empty(owners), roles.client, owners, where, "Name their client, or drop them")
         if is_text(owners) and roles.client not in roles.categorical:
             _require_one_spelling(owners, roles.client, where)
-    return _checked(columns, roles.label, roles, where), owners
+    return _checked(labels, roles.label, roles, where), owners
+
+
+def _empty(column: Array) -> Array:
+    return np.asarray(column == "" if is_text(column) else np.isnan(column))
 
 
 def _are_sentences(column: Array) -> bool:
     return is_text(column) and np.strings.count(column, " ").mean() >= 2
 
 
-def _checked(
-    columns: dict[str, Array], name: str, roles: Roles, where: Callable[[int], str]
-) -> Array:
-    column = columns[name]
+def _feature(column: Array, name: str, roles: Roles, where: Callable[[int], str]) -> Array:
+    absent = cells.gaps(column)
+    if roles.refuses_gaps:
+        _refuse(absent, name, column, where, "Fill them in, or set data.missing=median or drop")
+    if absent.all() and name not in roles.categorical:
+        return np.full(len(column), np.nan)
+    return _checked(column, name, roles, where)
+
+
+def _checked(column: Array, name: str, roles: Roles, where: Callable[[int], str]) -> Array:
     if name in roles.categorical:
         return column.astype(TEXT)
-    if not is_text(column):
-        _refuse(~(np.abs(column) <= np.finfo(np.float32).max), name, column, where)
-        return column.astype(np.float64, copy=False)
-    _refuse(cells.missing(column), name, column, where)
-    _require_one_spelling(column, name, where)
-    return column
+    if is_text(column):
+        _require_one_spelling(column, name, where)
+        return column
+    _refuse(np.abs(column) > np.finfo(np.float32).max, name, column, where, "Mend those cells")
+    return column.astype(np.float64, copy=False)
 
 
 def _require_one_spelling(column: Array, name: str, where: Callable[[int], str]) -> None:
+    distinct = [cell for cell in dict.fromkeys(column.tolist()) if not cells.is_gap(cell)]
     spellings: dict[str, str] = {}
-    for cell in dict.fromkeys(column.tolist()):
-        if (first := spellings.setdefault(cell.casefold().rstrip("."), cell)) != cell:
+    for cell in distinct:
+        if (first := spellings.setdefault(meaning(cell), cell)) != cell:
             raise InputError(
                 f"{where(int((column == cell).argmax()))}, has '{cell}' in column '{name}', and "
                 f"an earlier row has '{first}'. Spell them alike, or list the column in "
@@ -136,11 +153,10 @@ def _require_one_spelling(column: Array, name: str, where: Callable[[int], str])
             )
 
 
-def _refuse(bad: Array, name: str, column: Array, where: Callable[[int], str]) -> None:
+def _refuse(bad: Array, name: str, column: Array, where: Callable[[int], str], remedy: str) -> None:
     if bad.any():
         row = int(bad.argmax())
         raise InputError(
             f"{where(row)}, has no usable value in column '{name}' ('{column[row]}'; "
-            f"{bad.sum():,} of {len(bad):,} rows). Fill in or drop those rows, "
-            "or list the column in data.ignore."
+            f"{bad.sum():,} of {len(bad):,} rows). {remedy}."
         )

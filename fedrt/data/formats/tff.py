@@ -6,9 +6,10 @@ from typing import Any
 
 from fedrt.base.errors import InputError
 from fedrt.data.formats import npz, plays
-from fedrt.data.labels import natural_order
-from fedrt.data.raw import Raw, Rows, merge, owned_by
+from fedrt.data.merging import merge
+from fedrt.data.raw import Raw, Rows, owned_by
 from fedrt.data.reading import Reading
+from fedrt.data.spelling import natural_order
 
 
 def read(path: Path, reading: Reading) -> Raw:

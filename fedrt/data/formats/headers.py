@@ -1,0 +1,114 @@
+"""Finds a text table's separator and its row of names, below any title."""
+
+import csv
+from collections import Counter
+from contextlib import suppress
+from statistics import median
+from typing import NamedTuple
+
+from fedrt.base.errors import InputError
+from fedrt.data.formats import cells, tables
+from fedrt.data.formats.records import SEPARATORS, UNSEEN, tidy
+from fedrt.data.spelling import listed, loose
+
+MAX_TITLE_LINES = 100
+NO_TABLE = (
+    "is text, but no table with cells parted by commas, semicolons, tabs or bars, no LEAF JSON, "
+    "and no play with SPEAKER: lines. Check data.path"
+)
+
+
+class NoHeader(InputError):
+    """Text that is no table, or whose columns have no names."""
+
+
+class Header(NamedTuple):
+    separator: str
+    line: int
+    names: list[str]
+    width: int
+    """The number of cells that are not empty."""
+
+
+def find(top: list[str], label: str | None, place: object) -> Header:
+    """The first full row that names the label. Failing that, the first full row."""
+    rows = _candidates(top, place)
+    wanted = set(map(loose, [label] if label else tables.LABELS))
+    header = None
+    for row in rows:
+        if not wanted.isdisjoint(map(loose, tidy(row.names))):
+            alike = [other for other in rows if other.separator == row.separator]
+            is_title = row.width * 2 <= median(other.width for other in alike)
+            # Below a full row, a cell such as "y" is a value rather than a name.
+            is_data = any(
+                other.line < row.line and other.width >= row.width - (not other.names[0])
+                for other in alike
+            )
+            if not is_title and (label or not is_data):
+                header = row
+                break
+    full = max(row.width for row in rows) - 1
+    header = header or next(row for row in rows if row.width >= full)
+    header = header._replace(names=tidy(header.names))
+    if _holds_values(header, rows, wanted):
+        raise NoHeader(
+            f"{place} seems to have no header: line {header.line} holds values "
+            f"({listed([name[:20] for name in header.names], 5)}). Name its {len(header.names)} "
+            "columns with data.columns=[...]. If those are names, set data.label to one."
+        )
+    if twice := [name for name, count in Counter(header.names).items() if name and count > 1]:
+        raise InputError(
+            f"{place}, line {header.line}, names two columns '{twice[0]}'. Rename one, or set "
+            "data.columns if the table has no header."
+        )
+    return header
+
+
+def given(top: list[str], names: list[str], place: object) -> Header:
+    """The user's names, as if they stood above the first row that is no title."""
+    rows = _candidates(top, place)
+    fitting = [row for row in rows if len(names) in (row.width, len(row.names))]
+    if not fitting:
+        raise NoHeader(
+            f"data.columns has {len(names)} names, but {place}, line {rows[-1].line}, has "
+            f"{len(rows[-1].names)} cells. Name every column, in order."
+        )
+    if len(set(map(loose, names))) < len(names):
+        raise InputError("data.columns has a name twice. Give each column its own.")
+    separator = Counter(row.separator for row in fitting).most_common(1)[0][0]
+    first = next(row for row in rows if row.separator == separator)
+    is_header = list(map(loose, tidy(first.names[: len(names)]))) == list(map(loose, names))
+    return Header(separator, first.line - (not is_header), names, len(names))
+
+
+def _candidates(top: list[str], place: object) -> list[Header]:
+    rows = []
+    for line, text in enumerate(top, 1):
+        for separator in (mark for mark in SEPARATORS if mark in text):
+            with suppress(csv.Error):
+                names = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+                if len(names) > tables.MAX_COLUMNS:
+                    raise InputError(f"{place} has over {tables.MAX_COLUMNS:,} columns. Use .npz.")
+                width = sum(bool(name.strip(UNSEEN)) for name in names)
+                rows += [Header(separator, line, names, width)] if width > 1 else []
+    if not rows:
+        raise NoHeader(f"{place} {NO_TABLE}.")
+    return rows
+
+
+def _holds_values(header: Header, rows: list[Header], labels: set[str]) -> bool:
+    """Whether the row is like those below it, rather than their names."""
+    below = [
+        row.names
+        for row in rows
+        if row.line > header.line
+        and (row.separator, len(row.names)) == (header.separator, len(header.names))
+        and tidy(row.names) != header.names
+    ]
+    recurs = [name in tidy([row[i] for row in below]) for i, name in enumerate(header.names[:100])]
+    named = [i for i, name in enumerate(header.names) if loose(name) in labels]
+    if named and not (named[0] < len(recurs) and recurs[named[0]]):
+        return False
+    # Names may be numbers, as years are, and a column called y may hold y and n.
+    values = [i for i, again in enumerate(recurs) if again or cells.is_number(header.names[i])]
+    return any(i not in named and header.names[i] for i in values)

@@ -1,0 +1,97 @@
+"""Excel and OpenDocument workbooks. Each sheet is read as the table that it would be saved as."""
+
+import csv
+import io
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedrt.base.errors import InputError, unknown
+from fedrt.data.formats import delimited, groups, names
+from fedrt.data.formats.headers import NoHeader
+from fedrt.data.raw import Raw
+from fedrt.data.reading import Reading
+from fedrt.data.spelling import listed, loose
+from fedrt.data.unlabelled import Unlabelled, first_labelled
+
+
+def read(path: Path, reading: Reading, as_clients: bool) -> Raw:
+    """Sheets are to a workbook what files are to a folder: splits, and perhaps clients."""
+    texts, every = _sheets(path, reading)
+    tables, faults = {}, []
+    for name, text in texts.items():
+        try:
+            tables[name] = delimited.from_lines(io.StringIO(text), reading, _place(path, name))
+        except (NoHeader, Unlabelled) as error:
+            if reading.sheets:
+                raise
+            faults.append(error)
+    if not tables:
+        raise Unlabelled(faults[0] if faults else f"{path} has only empty sheets. Check the file.")
+    used = []
+
+    def gather(split: names.Split | None, sheets: list[str]) -> Raw:
+        used.extend(sheets)
+        parts, places = [tables[name] for name in sheets], [_place(path, name) for name in sheets]
+        if as_clients:
+            return groups.as_clients(parts, names.clients(sheets, split), places, reading, "sheet")
+        note = [f"The sheets {listed(sheets)} of {path.name} are pooled."] * (len(sheets) > 1)
+        return groups.pooled(parts, places, reading).noting(*note)
+
+    splits = names.divide({name: name for name in tables}, dict.fromkeys(tables, "sheet"))
+    held_out = {
+        f"Sheet {listed(splits[split])}": partial(gather, split, splits[split])
+        for split in names.HELD_OUT
+        if split in splits
+    }
+    train = gather("train", splits["train"]) if splits else gather(None, list(tables))
+    raw = first_labelled(train, held_out, reading)
+    unused = [name for name in every if name not in used]
+    return raw.noting(*[f"Sheets of {path.name} not used: {listed(unused)}."] * bool(unused))
+
+
+def _place(path: Path, sheet: str) -> str:
+    return f"{path}, sheet '{sheet}'"
+
+
+def _sheets(path: Path, reading: Reading) -> tuple[dict[str, str], list[str]]:
+    """The text of the sheets to try, and the names of all that are not empty."""
+    try:
+        from python_calamine import CalamineWorkbook, SheetVisibleEnum
+    except ImportError as error:
+        raise InputError(
+            f"{path} is a workbook. To read it, run: pip install 'fedrt[excel]'"
+        ) from error
+    with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+        for name in reading.sheets or ():
+            if loose(name) not in map(loose, book.sheet_names):
+                raise unknown(f"sheet in {path}", name, book.sheet_names)
+        wanted = list(map(loose, reading.sheets or shown))
+        texts = {
+            name: _as_text(book.get_sheet_by_name(name), reading)
+            for name in book.sheet_names
+            if loose(name) in wanted
+        }
+        filled = [name for name in book.sheet_names if name not in texts or texts[name].strip()]
+    return {name: texts[name] for name in filled if name in texts}, filled
+
+
+def _as_text(sheet: Any, reading: Reading) -> str:
+    rows = sheet.to_python(skip_empty_area=False)
+    # A cell that is merged down a column holds for each of its rows.
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    mark, margin = "," if reading.decimal == "comma" else ".", (sheet.start or (0, 0))[1]
+    text = io.StringIO()
+    csv.writer(text, "excel-tab").writerows([_spelt(c, mark) for c in row[margin:]] for row in rows)
+    return text.getvalue()
+
+
+def _spelt(cell: object, mark: str) -> str:
+    if not isinstance(cell, float):
+        return str(cell).upper() if isinstance(cell, bool) else " ".join(str(cell).split())
+    text = repr(cell).removesuffix(".0")
+    # With three digits after it, the mark could be taken to group thousands.
+    return (text + "0" * (text[-4:-3] == ".")).replace(".", mark)
