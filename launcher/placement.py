@@ -1,17 +1,16 @@
 """Seats ranks on GPUs and cores, as a pure function of the hosts."""
 
-import contextlib
 import math
 import os
 import socket
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
 from fedrt.base.errors import InputError
+from fedrt.base.limits import cpu_quota
 from fedrt.runtime.placement import Placement, Seat
 
 
@@ -103,29 +102,6 @@ def gpu_names(count: int) -> list[str]:
     """This process's first GPUs, as a child's CUDA_VISIBLE_DEVICES must name them."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[:count] if visible else list(map(str, range(count)))
-
-
-def cpu_quota(root: Path = Path("/")) -> int | None:
-    """The tightest limit, in cores, of this process's control groups and those above them."""
-    limits = []
-    for mount, group, names in _cpu_groups(root):
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):
-                text = " ".join((mount / folder / name).read_text() for name in names)
-                quota, period = map(int, text.split())
-                limits += [math.ceil(quota / period)] if quota > 0 else []
-    return min(limits, default=None)
-
-
-def _cpu_groups(root: Path) -> Iterator[tuple[Path, Path, list[str]]]:
-    """In each version of cgroups: the mount, this process's group, and its files of limits."""
-    mount, own = root / "sys/fs/cgroup", root / "proc/self/cgroup"
-    for line in own.read_text().splitlines() if own.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            yield mount, Path(group.lstrip("/")), ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            yield mount / "cpu", Path(group.lstrip("/")), ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
 
 
 def _gpus_of(host: Host) -> Hashable:

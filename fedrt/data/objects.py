@@ -1,7 +1,6 @@
 """Reads a dataset that comes from Python: a torch Dataset, arrays, a pair, or their factory."""
 
 import itertools
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from PIL.Image import Image
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from fedrt.base.errors import InputError
+from fedrt.base.limits import memory_bytes
 from fedrt.base.references import describe, resolve, spell
 from fedrt.base.streams import seeded
 from fedrt.data.dataset import Dataset
@@ -93,7 +93,7 @@ def _rows(part: Any, place: str) -> Rows:
 
 
 def _gather(examples: Iterable[Any], place: str) -> list[Array]:
-    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 3
+    room = memory_bytes() // 3
     blocks: list[list[Array]] = []
     shapes = None
     numbered = enumerate(examples)
@@ -110,7 +110,7 @@ def _gather(examples: Iterable[Any], place: str) -> list[Array]:
         if room < 0 or batch[-1][0] >= MAX_STREAMED:
             raise InputError(
                 f"{place} gives more than {MAX_STREAMED:,} examples, or more than fit in a third "
-                "of this host's memory. Give a subset, or save it as a file."
+                "of the memory that this job may use. Give a subset, or save it as a file."
             )
     if not blocks:
         raise InputError(f"{place} has no examples. {_FORMS}")

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fedrt
+from fedrt.base.limits import memory_bytes
 from fedrt.transport.guard import Guard
 from fedrt.transport.link import announcement, expect, send_buffers
 from fedrt.transport.meeting import use_interface_of
@@ -16,7 +17,9 @@ from tests.hosts.jobs import ROOT
 CPU = torch.device("cpu")
 
 
-@pytest.mark.skipif(psutil.virtual_memory().available < 6 * 2**30, reason="Needs 6 GiB of memory.")
+@pytest.mark.skipif(
+    min(psutil.virtual_memory().available, memory_bytes()) < 6 * 2**30, reason="Needs 6 GiB."
+)
 def test_a_tensor_past_2_gib_arrives_whole(launch, tmp_path):
     count, piece = 2**28 + 2**20, 2**20
     announced = announcement(Message({}, [pack(torch.empty(count, dtype=torch.int64))]))

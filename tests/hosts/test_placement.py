@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedrt.base.errors import InputError
 from fedrt.launcher import placement as module
-from fedrt.launcher.placement import Host, cpu_quota, place
+from fedrt.launcher.placement import Host, place
 
 
 def host(gpus=0, cores=range(8), name="a", quota=None, **fields):
@@ -141,28 +141,3 @@ def test_a_gpu_that_cannot_start_is_refused_with_the_remedy(monkeypatch):
 def test_ranks_that_share_a_gpu_share_its_memory():
     memories = [place([(host(2, gpu_bytes=80), ranks)]).gpu_bytes for ranks in (2, 3, 4)]
     assert memories == [80, 80, 40]
-
-
-V1 = {"cpu/job/cpu.cfs_period_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/", {"cpu.max": "max 100000\n"}, None),
-        ("0::/", {"cpu.max": "150000 100000\n"}, 2),
-        ("0::/a/b", {"a/cpu.max": "300000 100000\n", "a/b/cpu.max": "800000 100000\n"}, 3),
-        ("0::/a", {"b/cpu.max": "100000 100000\n"}, None),
-        ("4:cpu,cpuacct:/job\n0::/", V1 | {"cpu/job/cpu.cfs_quota_us": "400000\n"}, 4),
-        # A container has its own group mounted at the top.
-        ("4:cpu,cpuacct:/docker/1f", V1 | {"cpu/cpu.cfs_quota_us": "50000\n"}, 1),
-        ("4:cpu:/job", V1 | {"cpu/job/cpu.cfs_quota_us": "-1\n"}, None),
-        ("", {}, None),
-    ],
-)
-def test_the_tightest_control_group_sets_the_quota(tmp_path, groups, files, expected):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": groups}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cpu_quota(tmp_path) == expected
