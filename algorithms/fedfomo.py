@@ -92,4 +92,6 @@ class FedFomo(Algorithm):
 
 
 async def validation_loss(device: Device, model: Weights) -> float:
-    return (await device.predict(model, "validation")).loss
+    """A client without validation data goes by its training data."""
+    held_out = await device.predict(model, "validation")
+    return (held_out if len(held_out.labels) else await device.predict(model)).loss

@@ -21,6 +21,7 @@ import torch
 from pydantic import PositiveInt
 
 from fedrt import Algorithm, Device, Each, Federation, InputError, Mean, Upload, Weights
+from fedrt.algorithms.fedfomo import validation_loss
 from fedrt.algorithms.fml import Mutual
 
 KMEANS_STEPS = 30
@@ -130,4 +131,4 @@ class FedMe(Algorithm):
 
 async def best(device: Device, models: list[Weights]) -> int:
     """The place of the lowest validation loss; the first in a tie."""
-    return int(np.argmin([(await device.predict(model, "validation")).loss for model in models]))
+    return int(np.argmin([await validation_loss(device, model) for model in models]))

@@ -7,10 +7,12 @@ from fedrt.simulation.aggregation import Robust
 from fedrt.simulation.attacks import LabelFlip
 from fedrt.simulation.compression import Code
 
+ASKED_CLIENTS = 10_000
 LACKS = {
     "classes": "class labels, and these are regression targets. Choose another",
     "numbers": "numeric inputs, and these are tokens. Choose another",
-    "validation": "validation data. Set partition.validation=0.2",
+    "validation": "validation data. Set partition.validation=0.2, with clients of two examples "
+    "or more",
     "unlabelled": "unlabelled data on the server. Set partition.unlabelled to the number of "
     "examples to set aside",
 }
@@ -37,7 +39,8 @@ def offers(job: Job, need: str) -> bool:
         case "numbers":
             return job.dataset.vocabulary is None
         case "validation":
-            return any(len(job.partition.rows(c, need)) for c in job.sample(1, job.cohort))
+            # A whole cohort may consist of clients with one example, which have none.
+            return any(len(job.partition.rows(c, need)) for c in job.sample(1, ASKED_CLIENTS))
         case "unlabelled":
             return len(job.partition.unlabelled) > 0
     raise unknown("need of the method", need, LACKS)

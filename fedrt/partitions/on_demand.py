@@ -29,8 +29,7 @@ class OnDemand(Partition):
         if split == "validation" and self._share == 1:
             return np.zeros(0, np.int64)
         held, kept = self._held(client), self.size(client)
-        # A lone example serves for both.
-        return held[:kept] if split == "train" or len(held) == 1 else held[kept:]
+        return held[:kept] if split == "train" else held[kept:]
 
     def size(self, client: int) -> int:
         return max(self._count(client) * self._share.numerator // self._share.denominator, 1)

@@ -95,6 +95,11 @@ class Dealer(Partitioner):
         train, validation = deal.train, deal.validation
         if self.validation and validation is None:
             train, validation = self._hold_out(train, stream(seed, "validation"))
+        if validation is not None and (lone := np.sum(train.sizes + validation.sizes == 1)):
+            deal.notes.append(
+                f"{lone:,} of {len(train):,} clients have one example, which trains "
+                "and does not validate."
+            )
         if empty := np.count_nonzero(train.sizes == 0):
             deal.notes.append(
                 f"{empty:,} of {len(train):,} clients have no training data and are never sampled."
@@ -124,10 +129,8 @@ class Dealer(Partitioner):
 
     def _hold_out(self, held: Groups, rng: np.random.Generator) -> tuple[Groups, Groups]:
         kept = np.maximum(share_of(held.sizes, self._training_share), 1)
-        owners = held.owners()
-        trains = held.random_ranks(rng) < kept[owners]
-        # A lone example serves for both.
-        return held.where(trains), held.where(~trains | (held.sizes[owners] == 1))
+        trains = held.random_ranks(rng) < kept[held.owners()]
+        return held.where(trains), held.where(~trains)
 
 
 def share_of(sizes: Ints, share: Fraction) -> Ints:

@@ -1,8 +1,9 @@
 """A partition as a file: safetensors arrays of rows, tied to the data by a digest."""
 
 import hashlib
+import math
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import safetensors.numpy
@@ -11,17 +12,21 @@ from safetensors import SafetensorError, safe_open
 
 from fedrt.base.errors import InputError
 from fedrt.data.dataset import Dataset
+from fedrt.data.raw import Windows
 from fedrt.partitions.groups import Groups, Ints
 from fedrt.partitions.local_tests import ByClass, LocalTest, Whole
 from fedrt.partitions.on_demand import OnDemand
 from fedrt.partitions.partition import Listed, Partition, Split
 from fedrt.partitions.partitioner import Deal, Dealer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "fedrt_partition"
-# Inputs are sampled for the digest, since text windows would expand eightyfold if all were read.
-_SAMPLED_INPUTS = 256
+_CHUNK_VALUES = 1 << 22
 _REMEDY = "Make it again with `fedrt partition`."
+_SAMPLED = (
+    "The saved split has format 1, which vouches for the labels and only a sample of the inputs. "
+    "Save it again to have all of the data checked."
+)
 
 
 class _Version(BaseModel, defer_build=True):
@@ -56,7 +61,7 @@ def save(partition: Partition, dataset: Dataset, path: str | Path) -> None:
         if isinstance(tests, ByClass)
         else "own",
         names=[] if names == [str(client) for client in clients] else names,
-        notes=list(partition.notes),
+        notes=[note for note in partition.notes if note != _SAMPLED],
     )
     arrays = {"unlabelled": np.ascontiguousarray(partition.unlabelled)}
     if partition.test_sample is not None:
@@ -110,7 +115,9 @@ class Saved(Dealer):
 def _load(path: Path, dataset: Dataset) -> Deal:
     header, arrays = _read(path)
     examples = (len(dataset.train), len(dataset.test))
-    if header.examples != examples or header.digest != _digest(dataset):
+    first_format = header.format_version == 1
+    digest = _sampled_digest if first_format else _digest
+    if header.examples != examples or header.digest != digest(dataset):
         difference = (
             "it has as many examples, but their content or order differs"
             if header.examples == examples
@@ -120,7 +127,8 @@ def _load(path: Path, dataset: Dataset) -> Deal:
         )
         raise InputError(
             f"{path} was not made for this data: {difference}. "
-            "Use the same data options as then, or make it again with `fedrt partition`."
+            "Use the same data and privacy options as then, or make it again with "
+            "`fedrt partition`."
         )
 
     def require(sound: object, what: str) -> None:
@@ -142,6 +150,13 @@ def _load(path: Path, dataset: Dataset) -> Deal:
 
     train, validation = groups("train", examples[0]), groups("validation", examples[0])
     require(len(header.names) in (0, len(train)), "client names")
+    if first_format:
+        # It lists a client's only example for validation too.
+        owners = train.owners()
+        lone = np.full(len(train), -1)
+        lone[owners] = np.where(train.sizes[owners] == 1, train.rows, -1)
+        validation = validation.where(validation.rows != lone[validation.owners()])
+        header.notes.append(_SAMPLED)
     return Deal(
         train,
         integers("unlabelled", examples[0]),
@@ -160,9 +175,9 @@ def _read(path: Path) -> tuple[_Header, dict[str, Ints]]:
         with safe_open(path, "numpy") as file:
             text = (file.metadata() or {}).get(_KEY, "")
             version = _Version.model_validate_json(text).format_version
-            if version != FORMAT_VERSION:
+            if not 1 <= version <= FORMAT_VERSION:
                 raise InputError(
-                    f"{path} has format version {version}, and this fedrt reads version "
+                    f"{path} has format version {version}, and this fedrt reads 1 to "
                     f"{FORMAT_VERSION}. {_REMEDY}"
                 )
             keys = file.keys()
@@ -174,9 +189,31 @@ def _read(path: Path) -> tuple[_Header, dict[str, Ints]]:
 
 
 def _digest(dataset: Dataset) -> str:
+    """Of every example's input, label and owner.
+
+    Unlike the fingerprint, it is blind to what leaves the rows as they are: the inputs' shape, the
+    type that stores them, the number of classes or tokens, and word vectors.
+    """
     digest = hashlib.sha256()
     for examples in (dataset.train, dataset.test):
-        step = max(1, len(examples) // _SAMPLED_INPUTS)
+        inputs: Any = examples.inputs
+        # Windows would expand eightyfold if each were read.
+        parts = [inputs.text, inputs.starts] if isinstance(inputs, Windows) else [inputs]
+        for array in (*parts, examples.labels, examples.owners):
+            if array is None:
+                continue
+            pixels = array.dtype == np.uint8 and array is inputs and not dataset.vocabulary
+            kind = "u1" if pixels else "<f4" if array.dtype.kind == "f" else "<i8"
+            step = max(1, _CHUNK_VALUES // math.prod(array.shape[1:]))
+            for start in range(0, len(array), step):
+                digest.update(np.ascontiguousarray(array[start : start + step], kind).data)
+    return digest.hexdigest()
+
+
+def _sampled_digest(dataset: Dataset) -> str:
+    digest = hashlib.sha256()
+    for examples in (dataset.train, dataset.test):
+        step = max(1, len(examples) // 256)
         for array in (examples.labels, examples.inputs[::step]):
             digest.update(np.asarray(array, dtype="<f4").tobytes())
     return digest.hexdigest()

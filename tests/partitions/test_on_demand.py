@@ -41,6 +41,14 @@ def test_synthetic_devices_hold_disjoint_rows(split, lists):
     assert "40 test examples of 4 of the 30 devices" in partition.notes[0]
 
 
+def test_an_only_example_does_not_validate(data, split, lists):
+    made = split("natural", synthetic(examples=1), 2, validation=0.5)
+    drawn = split("resample", data([5]), 2, examples=1, validation=0.5)
+    for partition in (made, drawn):
+        assert list(map(len, lists(partition))) == [1, 1]
+        assert lists(partition, "validation") == [[], []]
+
+
 @given(
     sizes=st.lists(st.integers(0, 30), min_size=1, max_size=5).filter(lambda s: sum(s) > 3),
     examples=st.integers(1, 40),
@@ -56,7 +64,7 @@ def test_resampled_clients_repeat_and_spare_the_pool(
     first, again = (split("resample", dataset, 10**7, unlabelled=3, **options) for _ in "ab")
     train, validation, test = (first.rows(client, s) for s in ("train", "validation", "test"))
     assert len(train) == first.size(client) == max(examples // 2, 1)
-    assert len(validation) == examples - examples // 2
+    assert len(validation) == examples - len(train)
     assert {*train, *validation} <= set(range(sum(sizes))) - set(first.unlabelled)
     assert len(test)
     assert set(test) <= set(range(len(dataset.test)))

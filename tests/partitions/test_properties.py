@@ -41,7 +41,7 @@ def test_disjoint_complete_and_repeatable(data, split, lists, name, draw, sizes,
         split(name, dataset, clients, seed, local_test="matched", **options) for _ in "ab"
     )
 
-    held = [{*a, *b} for a, b in zip(lists(first), lists(first, "validation"), strict=True)]
+    held = [[*a, *b] for a, b in zip(lists(first), lists(first, "validation"), strict=True)]
     used = [*chain(*held), *first.unlabelled]
     dropped = (total - options["unlabelled"]) % (options.get("shards", 0) * clients or 1)
     assert len(used) == len(set(used)) == total - dropped

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from fedrt import partitions
 from fedrt.base.errors import InputError
+from fedrt.data.raw import Windows
 from fedrt.partitions import Listed, report
 
 
@@ -62,6 +64,55 @@ def test_other_data_is_refused(saved, data, split):
         split("saved", dataset, 5, path=path)
 
 
+def changed(dataset, part="train", **fields):
+    return replace(dataset, **{part: replace(getattr(dataset, part), **fields)})
+
+
+@pytest.mark.parametrize("part", ["train", "test"])
+@pytest.mark.parametrize("field", ["inputs", "labels", "owners"])
+def test_one_changed_value_among_thousands_is_refused(data, split, tmp_path, part, field):
+    dataset = data([1500] * 2, [1500] * 2, owners=[0, 1] * 1500, test_owners=[0, 1] * 1500)
+    report.save(split("natural", dataset), dataset, tmp_path / "split")
+    values = getattr(getattr(dataset, part), field).copy()
+    values[2999] -= 1
+    with pytest.raises(InputError, match="content or order differs"):
+        split("saved", changed(dataset, part, **{field: values}), path=tmp_path / "split")
+
+
+def test_a_changed_letter_in_windows_of_text_is_refused(data, split, tmp_path):
+    def windows(text):
+        return changed(data([3000]), inputs=Windows(text, np.arange(3000), 2))
+
+    text = np.zeros(3001, np.uint8)
+    report.save(split("iid", windows(text)), windows(text), tmp_path / "split")
+    assert split("saved", windows(text.copy()), path=tmp_path / "split").clients == 10
+    text[5] = 1
+    with pytest.raises(InputError, match="content or order differs"):
+        split("saved", windows(text), path=tmp_path / "split")
+
+
+def test_what_leaves_the_rows_as_they_are_keeps_a_split(saved, split):
+    dataset, path = saved
+    dataset = changed(dataset, inputs=dataset.train.inputs.astype(np.float64)[:, None])
+    dataset = replace(dataset, classes=5, scale=(2.0,), embedding=np.ones((3, 2)), fingerprint="x")
+    assert split("saved", dataset, path=path).clients == 4
+
+
+def test_a_split_of_format_1_opens(data, split, lists, tmp_path):
+    """Release 0.1.0 saved it, with row 4 in both of its client's sets."""
+    path = Path(__file__).with_name("formats") / "v1.safetensors"
+    dataset = data([3, 4], [1, 1], owners=[0, 0, 0, 0, 1, 2, 2], test_owners=[0, 2])
+    old, stored = split("saved", dataset, path=path), load_file(path)
+    assert [row for rows in lists(old) for row in rows] == stored["train.rows"].tolist()
+    held = [sorted(a + b) for a, b in zip(lists(old), lists(old, "validation"), strict=True)]
+    assert (held, lists(old, "test")) == ([[0, 1, 2, 3], [4], [5, 6]], [[0], [], [1]])
+    assert "only a sample" in old.notes[0]
+    with pytest.raises(InputError, match="content or order differs"):
+        split("saved", changed(dataset, inputs=-dataset.train.inputs), path=path)
+    report.save(old, dataset, tmp_path / "new")
+    assert split("saved", dataset, path=tmp_path / "new").notes == old.notes[1:]
+
+
 def test_other_files_are_refused(saved, split):
     dataset, path = saved
     whole = path.read_bytes()
@@ -77,7 +128,7 @@ def test_other_files_are_refused(saved, split):
 @pytest.mark.parametrize(
     ("header", "arrays", "message"),
     [
-        ({"format_version": 2}, {}, "format version 2"),
+        ({"format_version": 3}, {}, "format version 3"),
         ({"names": ["one"]}, {}, "client names"),
         ({"test": "own"}, {}, "test.rows"),
         ({}, {"train.rows": np.arange(1, 101)}, "train.rows"),

@@ -162,7 +162,8 @@ def test_natural_clients_of_0_1_and_33_examples(data, split, lists):
     assert [partition.name(client) for client in range(3)] == ["a", "b", "c"]
     assert partition.empty == {0}
     assert lists(partition, "test") == [[1], [], [0, 2]]
-    assert lists(partition)[1] == lists(partition, "validation")[1] == [33]
+    assert (lists(partition)[1], lists(partition, "validation")[1]) == ([33], [])
+    assert "1 of 3 clients have one example" in partition.notes[0]
     assert [split("natural", dataset, 2, seed).empty for seed in range(5)] == [set()] * 5
 
 
