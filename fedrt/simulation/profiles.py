@@ -62,7 +62,7 @@ BUILT_IN = {
 
 
 def read(path: Path) -> tuple[Profile, ...]:
-    """A row for each kind of device, or for each client. An empty cell leaves a trait open."""
+    """A row for each kind of device, or for each client. An empty column leaves a trait open."""
     if not path.is_file():
         raise InputError(f"There is no file {path}. Name a CSV file or: {', '.join(BUILT_IN)}.")
     if path.stat().st_size > LARGEST_FILE:
@@ -78,6 +78,11 @@ def read(path: Path) -> tuple[Profile, ...]:
             continue
         if name not in Profile.model_fields:
             raise unknown(f"column in {path}", heading, [*Profile.model_fields, "name"])
+        if name in Traits.model_fields and (filled := column != "").any() and not filled.all():
+            raise InputError(
+                f"{path}, line {lines[filled.argmin()]}, has nothing in column '{heading}', which "
+                "other rows fill. Give every row a value, or delete the column."
+            )
         readings = cells.both_ways(column)
         styles = readings.proves or ({"point"} if separator == "," else {"point", "comma"})
         for index, cell in enumerate(column.tolist()):

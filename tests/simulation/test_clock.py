@@ -42,7 +42,7 @@ def test_a_million_bytes_over_8_mbit_take_one_second(train, table):
 
 
 def test_a_round_lasts_as_long_as_its_slowest_device(train, table):
-    text = "step_seconds,down_mbit_per_s,latency_seconds\n1,,\n2,0.000032,0.25"
+    text = "step_seconds,down_mbit_per_s,latency_seconds\n1,1,0\n2,0.000032,0.25"
     # The second device has 3 steps of 2 s, 4 bytes at 32 bit/s, and its latency twice.
     result = train(devices=table(text), local=ONE_STEP, **constant_clients(5, 3))
     assert result.rounds[0]["simulated_seconds"] == pytest.approx(6 + 1 + 0.5)
@@ -154,6 +154,8 @@ def test_profiles_as_spreadsheets_save_them(tmp_path, data):
         ("step_seconds,dropout\n1,0\n1,20", "line 3: dropout=20.0 is impossible"),
         ("step_seconds,dropout\nfast,0", "line 2, has 'fast'"),
         ("step_seconds;up_mbit_per_s\n1;1.000", "line 2, has '1.000'"),
+        ("step_seconds,up_mbit_per_s\n1,2\n1,", "line 3, has nothing in column 'up_mbit_per_s'"),
+        ("step_seconds,dropout\n,0\n1,0", "line 2, has nothing in column 'step_seconds'"),
         ("step_seconds,client\n1,0\n2,0", "two rows for one client"),
         ("step_seconds,client\n1,0", "no row for client 1"),
         ("step_seconds,share\n1,1\n2,", "needs a share in every row"),
@@ -164,6 +166,15 @@ def test_profiles_as_spreadsheets_save_them(tmp_path, data):
 def test_bad_profiles_are_refused_with_the_place(train, table, text, complaint):
     with pytest.raises(InputError, match=complaint):
         train(devices=table(text), **constant_clients(1, 1))
+
+
+def test_a_wholly_empty_column_and_a_row_for_all_other_clients_are_read(table):
+    path = table("step_seconds,dropout,client,share\n1,,0,\n2,,,1")["name"]
+    fleet = Fleet(Timed(name=path), seed=0, clients=2)
+    assert [(own.step_seconds, own.dropout) for own in map(fleet.traits, (0, 1))] == [
+        (1, None),
+        (2, None),
+    ]
 
 
 class Buffered(FedBuff):
