@@ -63,8 +63,11 @@ def start_job(
     folder = resumed or launched.folder(out, lambda: RunFolder.create(out, label))
     launched.remember(folder.path, placement.seats[0].host)
     assignment = Assignment(folder, force, on_round, shared_machine)
+    removable = False
     try:
         with folder.lock():
+            # Not before, since a folder whose lock is refused is another run's.
+            removable = not resumed
             if job.privacy:
                 folder.keep_to_owner()
             if not resumed:
@@ -79,7 +82,7 @@ def start_job(
     except KeyboardInterrupt:
         raise Interrupted(f"Interrupted. To go on: {folder.resume_command}") from None
     except InputError:
-        if not resumed:
+        if removable:
             _remove_if_unused(folder)
         raise
     return folder.path

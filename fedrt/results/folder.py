@@ -7,17 +7,17 @@ import itertools
 import json
 import secrets
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import safetensors.torch
 import tomli_w
 from torch import nn
 
+from fedrt.base import locks
 from fedrt.base.errors import InputError
 from fedrt.base.options import Options
 from fedrt.results.files import atomic, finite, guard_cell, to_json
@@ -26,6 +26,7 @@ from fedrt.results.versions import FORMAT_VERSION
 
 RUNS = Path("runs")
 LOCK, SECRET = ".lock", "privacy.secret"
+LOCK_FILES = {LOCK, LOCK + locks.LEASE}
 # fmt: off
 CLIENT_COLUMNS = (
     "client", "train_size", "test_size", "rounds", "accuracy", "payload_down", "payload_up", "loss",
@@ -49,7 +50,7 @@ class RunFolder:
             try:
                 path.mkdir(parents=True)
             except FileExistsError:
-                if not out or not path.is_dir() or any(f.name != LOCK for f in path.iterdir()):
+                if not out or not path.is_dir() or {f.name for f in path.iterdir()} - LOCK_FILES:
                     continue
             except OSError as error:
                 raise InputError(
@@ -64,23 +65,8 @@ class RunFolder:
     def resume_command(self) -> str:
         return resume_command(self.path)
 
-    @contextmanager
-    def lock(self, part: str = "", seconds: float = 0) -> Iterator[None]:
-        lock = filelock.FileLock(self.path / f"{LOCK}{part}", timeout=seconds)
-        try:
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise InputError(
-                f"Another process is writing {self.path}. Wait for it, or stop it."
-            ) from error
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {self.path}: {error.strerror}. Make it writable."
-            ) from error
-        try:
-            yield
-        finally:
-            lock.release()
+    def lock(self, part: str = "", seconds: float = 0) -> AbstractContextManager[object]:
+        return locks.hold(self.path / f"{LOCK}{part}", f"writing {self.path}", seconds)
 
     def keep_to_owner(self) -> None:
         try:

@@ -33,7 +33,8 @@ from fedrt.studies.sharing import Need
 
 MAX_LISTED = 60
 LONGEST_NAME = 100
-MANIFEST_SECONDS = 120
+# Its holder may be waiting out the leases of many shards that were killed.
+MANIFEST_SECONDS = 3600
 WITHHELD = "A private run's cause may name clients, so only its output has it."
 
 
@@ -155,10 +156,9 @@ class Sweep:
             raise InputError(f"Cannot make {self.out}: {error.strerror}. Set out.") from error
         try:
             endings = self._carry_out(demands, lanes, progress, force)
-            with contextlib.ExitStack() as held:
+            with self.shard.claim(RunFolder(self.out)), contextlib.closing(endings):
                 with self._manifest() as manifest:
-                    held.enter_context(self.shard.claim(RunFolder(self.out)))
-                    held.callback(endings.close)
+                    self.shard.refuse_other_divisions(RunFolder(self.out))
                     self._introduce(manifest)
                 for path, cause in endings:
                     if failure := self._conclude(path, cause, progress):

@@ -27,14 +27,18 @@ class Shard:
             )
         return Shard(index % count, count)
 
-    def claim(self, folder: RunFolder) -> AbstractContextManager[None]:
-        """Keeps out the same shard, and a sweep that is divided otherwise: their runs overlap."""
-        held = (path.name.removeprefix(LOCK) for path in folder.path.glob(f"{LOCK}.*of*"))
-        for other in ("", *held):
-            if not other.endswith(f"of{self.count}"):
-                with folder.lock(other):
-                    pass
+    def claim(self, folder: RunFolder) -> AbstractContextManager[object]:
+        """Keeps out the same shard."""
         return folder.lock(f".{self.index}of{self.count}" * (self.count > 1))
+
+    def refuse_other_divisions(self, folder: RunFolder) -> None:
+        """Their runs overlap with this shard's. Looking takes each lock, so shards take turns."""
+        parts = (path.name.removeprefix(LOCK) for path in folder.path.glob(f"{LOCK}*"))
+        for part in list(parts):
+            found = re.fullmatch(r"(?:\.\d+of(\d+))?", part)
+            if found and int(found[1] or 1) != self.count:
+                with folder.lock(part):
+                    pass
 
     def take(self, points: dict[Path, Point]) -> dict[Path, Point]:
         """Dealt method by method, so that none gets all the slow runs, whatever is finished."""
