@@ -11,35 +11,40 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock
 
+from fedrt.base import locks
 from fedrt.base.cache import cache_folder
 from fedrt.base.errors import InputError
 from fedrt.data.dataset import Dataset, Examples
 from fedrt.data.raw import Array, Windows
 
 # Raise this whenever the same file and options would decode to something else.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CHUNK_BYTES = 1 << 24
 _RECORDED = {field.name for field in fields(Dataset)} - {"train", "test", "embedding", "devices"}
 
 
 def cached(key: object, stamp: str, decode: Callable[[], Dataset]) -> Dataset:
     """The entry for `key`, decoded first unless a whole one with this `stamp` is there."""
-    entry = cache_folder("data") / digest_of([FORMAT_VERSION, key])[:24]
+    decoded = None
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock")):
-            try:
-                return _open(entry, stamp)
-            except (OSError, ValueError, KeyError, EOFError):
-                pass  # Absent, out of date or damaged: all have one cure.
-            _write(entry, stamp, decode())
-            return _open(entry, stamp)
+        entry = cache_folder("data") / digest_of([FORMAT_VERSION, key])[:24]
+        lock = entry.with_suffix(".lock")
+        while True:
+            with locks.hold(lock, "decoding data", locks.PATIENT_SECONDS, repeatable=True) as held:
+                try:
+                    return _open(entry, stamp)
+                except (OSError, ValueError, KeyError, EOFError):
+                    pass  # Absent, out of date or damaged: all have one cure.
+                ready, decoded = decoded is not None, decoded or decode()
+                # A parser that keeps the interpreter busy for long can cost the lease.
+                if ready or held():
+                    _write(entry, stamp, decoded)
+                    return _open(entry, stamp)
     except OSError as error:
         raise InputError(
-            f"Cannot keep decoded data in {entry.parent}: {error}. "
-            "Set FEDRT_CACHE to a writable folder with enough room."
+            f"Cannot keep decoded data in the cache: {error}. "
+            "Set FEDRT_CACHE to a folder of your own with enough room."
         ) from error
 
 
@@ -106,7 +111,7 @@ def _write(entry: Path, stamp: str, dataset: Dataset) -> None:
     # Runs that still map the old files keep them. The record comes last and makes the entry whole.
     (entry / "dataset.json").unlink(missing_ok=True)
     shutil.rmtree(entry, ignore_errors=True)
-    entry.mkdir()
+    entry.mkdir(0o700)
     hashes = {}
     for name, array in _arrays(dataset):
         with (entry / f"{name}.npy").open("wb") as file:

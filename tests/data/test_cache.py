@@ -3,6 +3,7 @@ import hashlib
 import http.server
 import io
 import os
+import stat
 import subprocess
 import sys
 import tarfile
@@ -13,9 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from fedrt.base.cache import cache_folder
 from fedrt.base.errors import InputError
-from fedrt.data import source, store
+from fedrt.data import objects, source, store
 from fedrt.data.catalog import SETS, Known, Remote
+from fedrt.data.formats import archives
 
 TABLE = b"a,label\n" + b"".join(b"%.1f,%d\n" % (i / 2, i % 2) for i in range(10))
 
@@ -86,11 +89,73 @@ def test_an_unusable_cache_names_the_variable(load, table, monkeypatch):
         load(table)
 
 
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_only_its_owner_enters_the_cache_whatever_the_umask(load, site, cache):
+    site.write_bytes(TABLE)
+    before = os.umask(0)
+    try:
+        load(name="toy")
+        cache_folder("kernels")
+    finally:
+        os.umask(before)
+    assert [mode(path) for path in (cache, *cache.iterdir())] == [0o700] * 4
+
+
+def test_an_open_cache_is_closed_but_not_the_folder_that_holds_it(load, table, cache):
+    names = ("", "data", "downloads", "kernels", "thesis")
+    for name in names:
+        (cache / name).mkdir()
+        (cache / name).chmod(0o777)
+    load(table)
+    assert [mode(cache / name) for name in names] == [0o777, 0o700, 0o700, 0o700, 0o777]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a folder away.")
+def test_a_second_user_of_one_cache_has_folders_of_their_own(load, table, cache):
+    (cache / "data").mkdir(parents=True)
+    (cache / "data").chmod(0o777)
+    os.chown(cache / "data", 4321, -1)
+    load(table)
+    assert (mode(cache / "data"), list((cache / "data").iterdir())) == (0o777, [])
+    assert (mode(cache / "data-0"), len(list(cache.glob("data-0/*/")))) == (0o700, 1)
+    os.chown(cache / "data-0", 4321, -1)
+    with pytest.raises(InputError, match=r"Another user owns it.*Set FEDRT_CACHE"):
+        load(table)
+
+
+def test_a_decode_that_lost_its_lock_takes_it_again_to_write(load, table, cache, monkeypatch):
+    leases, prepare, write = [], source.prepare, store._write
+
+    def losing(*given):
+        next(cache.glob("data/*.lease")).unlink()
+        return prepare(*given)
+
+    def writing(*given):
+        leases.extend(cache.glob("data/*.lease"))
+        write(*given)
+
+    monkeypatch.setattr(source, "prepare", losing)
+    monkeypatch.setattr(store, "_write", writing)
+    assert (len(load(table).train), len(leases)) == (8, 1)
+
+
+def test_a_dataset_from_python_may_fill_a_third_of_the_jobs_memory(load, monkeypatch):
+    examples = [(np.full(2, i, np.float32), i % 2) for i in range(10)]  # 160 bytes
+    monkeypatch.setattr(objects, "memory_bytes", lambda: 480)
+    assert len(load(name=lambda: examples).train) == 8
+    monkeypatch.setattr(objects, "memory_bytes", lambda: 479)
+    with pytest.raises(InputError, match="a third of the memory"):
+        load(name=lambda: examples)
+
+
 def test_cached_digits_import_nothing_heavy(load):
     load(name="digits")
     code = (
         "import sys; from fedrt.data import Source; Source(name='digits').load(0, False);"
-        "assert not {'sklearn', 'scipy', 'torch', 'PIL'} & set(sys.modules)"
+        "assert not {'sklearn', 'scipy', 'torch', 'PIL', 'pooch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -116,6 +181,13 @@ def test_a_set_is_downloaded_once(load, site, capsys):
     with ThreadPoolExecutor(3) as pool:
         assert [len(d.train) for d in pool.map(lambda _: load(name="toy"), range(3))] == [8] * 3
     assert capsys.readouterr().err.count("GET /toy.csv") == 1
+
+
+def test_a_publishers_md5_is_checked(load, site, monkeypatch):
+    site.write_bytes(TABLE)
+    remote = Remote(SETS["toy"].remotes[0].url, hashlib.md5(TABLE).hexdigest())
+    monkeypatch.setitem(SETS, "toy", Known(remotes=(remote,)))
+    assert len(load(name="toy").train) == 8
 
 
 def test_a_broken_download_leaves_nothing(load, site, cache):
@@ -174,6 +246,46 @@ def test_a_truncated_archive_is_refused(load, tmp_path, name, kept):
     path = pack(tmp_path / name, {"1.csv": TABLE, "2.csv": TABLE})
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(InputError, match="cut short"):
+        load(path)
+
+
+def test_a_damaged_header_does_not_end_an_archive_early(load, tmp_path):
+    path = pack(tmp_path / "a.tar", {"1.csv": TABLE, "2.csv": TABLE})
+    path.write_bytes(path.read_bytes().replace(b"2.csv", b"3.csv"))
+    with pytest.raises(InputError, match="damaged"):
+        load(path)
+
+
+def test_a_zip_cannot_hold_links(load, tmp_path):
+    link = zipfile.ZipInfo("b.csv")
+    link.external_attr = (stat.S_IFLNK | 0o777) << 16
+    with pytest.raises(InputError, match="is a link"):
+        load(pack(tmp_path / "a.zip", {"a.csv": TABLE, link: b"a.csv"}))
+
+
+@pytest.mark.parametrize("suffix", [".zip", ".tgz"])
+def test_archives_share_a_folder_but_overwrite_nothing(tmp_path, suffix):
+    def unpack(members):
+        archives.unpack(pack(tmp_path / f"a{suffix}", members), folder)
+
+    (folder := tmp_path / "folder").mkdir()
+    unpack({"set/1.csv": b"one", "README": b"first", "set/.DS_Store": b"1"})
+    unpack({"set/1.csv": b"one", "README": b"second", "set/.DS_Store": b"2", "set\\2.csv": b"two"})
+    with pytest.raises(InputError, match=r"1\.csv', and another archive"):
+        unpack({"./set/1.csv": b"uno"})
+    assert [path.read_bytes() for path in sorted(folder.glob("set/*.csv"))] == [b"one", b"two"]
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tgz"])
+def test_an_archive_is_limited_in_files_and_bytes(load, tmp_path, monkeypatch, name):
+    path = pack(tmp_path / name, {"1.csv": TABLE, "2.csv": TABLE})
+    with monkeypatch.context() as patch:
+        patch.setattr(archives, "MAX_MEMBERS", 1)
+        with pytest.raises(InputError, match="more than 1 files"):
+            load(path)
+    full = archives.shutil.disk_usage(tmp_path)._replace(free=2 * len(TABLE) - 1)
+    monkeypatch.setattr(archives.shutil, "disk_usage", lambda _: full)
+    with pytest.raises(InputError, match="more than fits"):
         load(path)
 
 

@@ -75,11 +75,10 @@ def _load(compiler: str, name: str, constants: tuple[tuple[str, int], ...]) -> c
     macros = [f"-D{key.upper()}={value:d}" for key, value in constants]
     texts = [path.read_text() for path in (source, *sorted(SOURCES.glob("*.h")))]
     key = repr((compiler, _target(compiler), FLAGS, macros, texts))
-    folder = cache_folder("kernels")
-    path = folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
     try:
+        folder = cache_folder("kernels")
+        path = folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.so"
         if not path.exists() or not _loads(path):
-            folder.mkdir(parents=True, exist_ok=True)
             # Workers that start together each build their own copy, and renaming is atomic.
             with tempfile.TemporaryDirectory(dir=folder) as private:
                 built = Path(private) / path.name
@@ -88,7 +87,7 @@ def _load(compiler: str, name: str, constants: tuple[tuple[str, int], ...]) -> c
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise CompileError(
-            f"kernels cannot be kept in {folder} ({error}); set FEDRT_CACHE to another folder"
+            f"kernels cannot be kept in the cache ({error}); set FEDRT_CACHE to another folder"
         ) from error
 
 
