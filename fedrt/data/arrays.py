@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedrt.base.errors import InputError
-from fedrt.data.catalog import Known
+from fedrt.data.catalog import MNIST_PIXELS, Known
 from fedrt.data.raw import Array, Raw
 from fedrt.data.reading import Reading
 
@@ -77,13 +77,25 @@ def encode(
             transform["normalised_in_file"] = True
             notes.append("The file's images are scaled already, so they are used as stored.")
     if known.mean and not transform:
-        transform = {"mean": list(known.mean), "std": list(known.std)}
+        mean, std = known.mean, known.std
+        # FEMNIST is often inverted, and on the mean of a white page such a copy would not learn.
+        if mean[0] > 0.9 and _is_dark(both[0]):
+            mean, std = MNIST_PIXELS
+            notes.append(
+                f"These images are light on dark, unlike {reading.name}'s own, so their default "
+                "normalisation is MNIST's."
+            )
+        transform = {"mean": list(mean), "std": list(std)}
     return Encoded(both[0], both[1], transform=transform, notes=tuple(notes))
 
 
 def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
     step = max(1, (1 << 20) // max(1, math.prod(array.shape[1:])))
     return ((start, array[start : start + step]) for start in range(0, len(array), step))
+
+
+def _is_dark(images: Array) -> bool:
+    return bool(images.mean() < (255 if images.dtype == np.uint8 else 1) / 3)
 
 
 def _channels_last(shape: tuple[int, ...]) -> bool:

@@ -1,6 +1,6 @@
 """The built-in sets: where they are published, and how their images are normalised."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -23,13 +23,21 @@ class Known:
     """Channels, height and width. The last two are 0 where the set has no fixed size."""
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    """FedZoo-Bench's normalisation, on the scale of 0 to 1."""
+    """The normalisation, on the scale of 0 to 1. It is FedZoo-Bench's, except for FEMNIST."""
     remotes: tuple[Remote, ...] = ()
     places: tuple[str, ...] = ()
     """Where torchvision or the archive puts the set, in a folder that may hold others too."""
     by_hand: str = ""
     """What to tell the user where the set may not be downloaded for them."""
     defaults: dict[str, Any] = field(default_factory=dict)
+    labels: dict[str, int] = field(default_factory=dict)
+    """The names, other than the usual ones, that publishers give labels, with their classes."""
+
+    def labelled_by(self, label: str | None) -> "Known":
+        """The set's number of classes holds for its own label alone."""
+        if label is None or label.lower() in ("label", "labels", "y"):
+            return self
+        return replace(self, classes=self.labels.get(label.lower()))
 
 
 def _idx(site: str, *checksums: str) -> tuple[Remote, ...]:
@@ -41,7 +49,7 @@ _CIFAR = "https://www.cs.toronto.edu/~kriz/"
 _SVHN = "http://ufldl.stanford.edu/housenumbers/"
 _USPS = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/multiclass/"
 _TFF = "https://storage.googleapis.com/tff-datasets-public/"
-_MNIST = (0.1307,), (0.3081,)
+MNIST_PIXELS = (0.1307,), (0.3081,)
 _HALF = (0.5,), (0.5,)
 
 SETS = {
@@ -51,7 +59,7 @@ SETS = {
     ),
     "mnist": Known(
         "70,000 handwritten digits of 28x28",
-        *(10, (1, 28, 28), *_MNIST),
+        *(10, (1, 28, 28), *MNIST_PIXELS),
         remotes=_idx(
             "https://ossci-datasets.s3.amazonaws.com/mnist/",
             "f68b3c2dcbeaaa9fbdd348bbdeb94873",
@@ -63,7 +71,7 @@ SETS = {
     ),
     "fashion_mnist": Known(
         "70,000 pictures of clothes, 28x28 in 10 classes",
-        *(10, (1, 28, 28), *_MNIST),
+        *(10, (1, 28, 28), *MNIST_PIXELS),
         remotes=_idx(
             "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
             "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
@@ -84,6 +92,7 @@ SETS = {
         *(100, (3, 32, 32), (0.507, 0.487, 0.441), (0.267, 0.256, 0.276)),
         remotes=(Remote(_CIFAR + "cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),),
         places=("cifar-100-python",),
+        labels={"fine_label": 100, "fine_labels": 100, "coarse_label": 20, "coarse_labels": 20},
     ),
     "svhn": Known(
         "99,289 digits from house numbers, 32x32 in colour",
@@ -96,7 +105,7 @@ SETS = {
     ),
     "usps": Known(
         "9,298 handwritten digits of 16x16",
-        *(10, (1, 16, 16), *_MNIST),
+        *(10, (1, 16, 16), *MNIST_PIXELS),
         remotes=(
             Remote(_USPS + "usps.bz2", "ec16c51db3855ca6c91edd34d0e9b197"),
             Remote(_USPS + "usps.t.bz2", "8ea070ee2aca1ac39742fdd1ef5ed118"),
@@ -137,13 +146,15 @@ SETS = {
     ),
     "femnist": Known(
         "handwritten digits and letters, 28x28 in 62 classes, from 3,400 writers",
-        *(62, (1, 28, 28), *_MNIST),
+        # Dark ink on white, and not cropped as EMNIST is. These are the figures of LEAF's build.
+        *(62, (1, 28, 28), (0.9637,), (0.1592,)),
         remotes=(
             Remote(
                 _TFF + "fed_emnist.tar.bz2",
                 "fe1ed5a502cea3a952eb105920bff8cffb32836b5173cb18a57a32c3606f3ea0",
             ),
         ),
+        labels={"character": 62},
     ),
     "shakespeare": Known(
         "the next character of a play after 80 others, with a client for each role",

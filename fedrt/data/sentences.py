@@ -33,8 +33,17 @@ def encode(train: Array, test: Array, reading: Reading) -> Encoded:
     if glove := reading.glove:
         # The vectors are frozen, so leaving out words that never occur changes no prediction.
         occurring = {word for split in both for line in split for word in line}
-        words, embedding = _vectors(Path(glove), lambda word: word in occurring or not listed)
-        found = len(occurring.intersection(words))
+        wanted = occurring | {word.lower() for word in occurring}
+        vectors = _vectors(Path(glove), lambda word: word in wanted or not listed)
+        # Most such files are in lower case. In a cased one, a word's own spelling comes first.
+        spelt = {word: word if word in vectors else word.lower() for word in occurring}
+        both = [[[spelt[word] for word in line] for line in split] for split in both]
+        needed = set(spelt.values())
+        words = [word for word in vectors if word in needed or not listed]
+        with blame(glove):
+            embedding = np.stack([*(vectors[w] for w in words), np.zeros_like(vectors[words[0]])])
+        require_finite(embedding, f"The vectors in {glove}")
+        found = sum(word in vectors for word in spelt.values())
         note = f"{found:,} of the {len(occurring):,} words have a vector in {glove}."
     elif listed:
         counts = Counter(word for line in both[0] for word in line)
@@ -57,11 +66,12 @@ def encode(train: Array, test: Array, reading: Reading) -> Encoded:
             row[: len(line)] = list(map(id_of, line))
     transform: dict[str, Any] = {"token": _TOKEN.pattern, "length": LENGTH}
     transform |= ({"hash_buckets": unknown} if hashes else {"words": words}) | {"unknown": unknown}
+    transform |= {"else_lower_case": True} if glove else {}
     fitted = ("text",) if listed else ()
     return Encoded(train, test, unknown + 1, embedding, transform, (note,), fitted)
 
 
-def _vectors(path: Path, wanted: Callable[[str], bool]) -> tuple[list[str], Array]:
+def _vectors(path: Path, wanted: Callable[[str], bool]) -> dict[str, Array]:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check data.glove.")
     with blame(path):
@@ -79,12 +89,9 @@ def _vectors(path: Path, wanted: Callable[[str], bool]) -> tuple[list[str], Arra
                     found = {word: np.array(v, np.float32) for word, v in pairs if wanted(word)}
                 else:
                     found = _from_lines(file, wanted, path)
-        if not found:
-            raise InputError(f"{path} has a vector for none of the words. Check data.glove.")
-        vectors = list(found.values())
-        embedding = np.stack([*vectors, np.zeros_like(vectors[0])])
-    require_finite(embedding, f"The vectors in {path}")
-    return list(found), embedding
+    if not found:
+        raise InputError(f"{path} has a vector for none of the words. Check data.glove.")
+    return found
 
 
 def _from_lines(

@@ -12,6 +12,7 @@ from fedrt.base.references import is_reference, spell
 from fedrt.data import download, store
 from fedrt.data.catalog import SETS, Known
 from fedrt.data.dataset import Dataset, Examples
+from fedrt.data.formats import tff
 from fedrt.data.formats.survey import Found, locate, survey
 from fedrt.data.prepare import prepare
 from fedrt.data.raw import Raw, Rows
@@ -55,9 +56,12 @@ class Source(Reading):
         found = _find(reading, known)
         stamp = store.stamp_files([*found.paths, *([Path(self.glove)] if self.glove else [])])
         place = self.path or self.name
-        return store.cached(
-            key, stamp, lambda: prepare(found.read(), reading, known, regression, place)
-        )
+
+        def decode() -> Dataset:
+            raw = tff.unpair(found.read())
+            return prepare(raw, reading, known.labelled_by(self.label), regression, place)
+
+        return store.cached(key, stamp, decode)
 
     def _dress(self, dataset: Dataset) -> Dataset:
         """Adds what is applied to each batch, and so needs no cache of its own."""

@@ -48,6 +48,15 @@ def test_leaf_folders_are_merged_and_joined_on_the_user(load, tmp_path):
     )
 
 
+def test_what_a_leaf_file_holds_in_vain_is_named(load, tmp_path):
+    users = {"a.b": {"x": [[1], [2]] * 3, "y": [0, 1] * 3, "raw": ""}, "a.c": {"x": [], "y": []}}
+    (tmp_path / "all.json").write_text(json.dumps({"hierarchies": [], "user_data": users}))
+    dataset = load(tmp_path / "all.json")
+    assert dataset.client_names == ("a.b",)
+    assert "Users without examples in all.json: a.c." in dataset.notes
+    assert "Keys not used: hierarchies, raw." in dataset.notes
+
+
 def test_one_leaf_file_is_split_within_each_user(load, tmp_path):
     sizes = {"a": 10, "b": 1, "c": 6}
     users = {name: ([[0.5]] * n, [i % 2 for i in range(n)]) for name, n in sizes.items()}
@@ -90,6 +99,63 @@ def test_femnist_is_the_same_from_leaf_and_from_tff(load, tmp_path):
     assert (dataset.scale, dataset.classes) == ((1 / 255,), 62)
     assert dataset.test.owners.tolist() == [0, 0, 0, 1, 1, 1]
     assert load(tmp_path / "leaf", "femnist").fingerprint == dataset.fingerprint
+
+
+def write_tff(path, clients):
+    with h5py.File(path, "w") as file:
+        for name, features in clients.items():
+            for feature, values in features.items():
+                file[f"examples/{name}/{feature}"] = values
+
+
+def write_writers(folder, stem="fed_emnist", background=1):
+    pixels = np.full((3, 28, 28), background, np.float32)
+    pixels[:, 14] = 1 - background
+    for split in ("train", "test"):
+        write_tff(folder / f"{stem}_{split}.h5", {"f0": {"pixels": pixels, "label": [0, 4, 7]}})
+
+
+@pytest.mark.parametrize("background", [0, 1])
+def test_femnists_background_reaches_the_model_near_zero(load, tmp_path, background):
+    write_writers(tmp_path, background=background)
+    dataset = load(tmp_path, "femnist")
+    assert dataset.train.inputs[0, 0, 0, 0] == 255 * background
+    assert abs(255 * background * dataset.scale[0] + dataset.shift[0]) < 0.5
+    assert any("light on dark" in note for note in dataset.notes) == (background == 0)
+
+
+@pytest.mark.parametrize(("stem", "classes"), [("fed_emnist", 62), ("fed_emnist_digitsonly", 10)])
+def test_femnists_release_of_digits_has_ten_classes(load, tmp_path, stem, classes):
+    write_writers(tmp_path, stem)
+    assert load(tmp_path, "femnist").classes == classes
+
+
+@pytest.mark.parametrize("name", ["cifar100", "file"])
+def test_tffs_cifar100_does_not_pair_clients_by_their_numbers(load, tmp_path, name):
+    images = RNG.integers(0, 256, (2, 32, 32, 3), np.uint8)
+    features = {"image": images, "label": [0, 99], "coarse_label": [4, 13]}
+    for split, clients in (("train", "012"), ("test", "01")):
+        write_tff(tmp_path / f"fed_cifar100_{split}.h5", dict.fromkeys(clients, features))
+    apart = load(
+        tmp_path / "fed_cifar100_train.h5", name, test_path=tmp_path / "fed_cifar100_test.h5"
+    )
+    for dataset in (load(tmp_path, name), apart):
+        assert (dataset.client_names, len(dataset.test)) == (("0", "1", "2"), 4)
+        assert dataset.test.owners is None
+        assert (dataset.test.inputs[1].transpose(1, 2, 0) == images[1]).all()
+        assert "Features not used: coarse_label." in dataset.notes
+    coarse = load(tmp_path, "cifar100", label="coarse_label")
+    assert (coarse.classes, coarse.test.labels.tolist()) == (20, [4, 13, 4, 13])
+    # The test rows that are held out of one file are its clients' own.
+    assert load(tmp_path / "fed_cifar100_test.h5", name).test.owners.tolist() == [0, 1]
+
+
+def test_a_tff_client_without_examples_is_named(load, tmp_path):
+    full, empty = ({"x": np.ones((n, 2)), "y": np.arange(n) % 2} for n in (6, 0))
+    write_tff(tmp_path / "all.h5", {"10.0.0.1": full, "10.0.0.2": empty})
+    dataset = load(tmp_path / "all.h5")
+    assert dataset.client_names == ("10.0.0.1",)
+    assert "Clients without examples in all.h5: 10.0.0.2." in dataset.notes
 
 
 def test_leaf_celeba_finds_its_images(load, tmp_path):
@@ -162,6 +228,15 @@ def test_a_play_reads_the_same_however_it_was_saved(load, tmp_path, saved):
     assert load(tmp_path / "saved").fingerprint == load(tmp_path / "clean").fingerprint
 
 
+def test_a_plays_name_is_not_cut_at_a_dot(load, tmp_path):
+    for name in ("Henry IV. Part 1", "Henry IV. Part 2", "St. Joan.txt"):
+        (tmp_path / name).write_text(PLAY)
+    dataset = load(tmp_path)
+    expected = ("Henry IV. Part 1/ROMEO", "Henry IV. Part 2/ROMEO", "St. Joan/ROMEO")
+    assert dataset.client_names[::2] == expected
+    assert any("St. Joan/PAGE" in note for note in dataset.notes)
+
+
 def test_shakespeare_is_the_same_from_leaf_tff_and_csv(load, tmp_path):
     text = prose(20)
     x, y = [text[i : i + 80] for i in range(19)], list(text[80:])
@@ -194,11 +269,13 @@ def test_sent140_pools_its_files_and_keeps_users_with_fifty_tweets(load, tmp_pat
 
     with zipfile.ZipFile(tmp_path / "trainingandtestdata.zip", "w") as archive:
         training = tweets("ann", 4, 48) + tweets("bob", 0, 49)
+        manual = tweets("ann", 0, 2) + tweets("ann", 2, 3) + tweets("bob", 2, 1)
         archive.writestr("training.1600000.processed.noemoticon.csv", training.encode("latin-1"))
-        archive.writestr("testdata.manual.2009.06.14.csv", tweets("ann", 2, 2).encode("latin-1"))
+        archive.writestr("testdata.manual.2009.06.14.csv", manual.encode("latin-1"))
     dataset = load(tmp_path, "sent140")
     assert (dataset.client_names, len(dataset.train), len(dataset.test)) == (("ann",), 45, 5)
     assert dataset.train.labels.sum() + dataset.test.labels.sum() == 48
+    assert "4 neutral tweets of testdata.manual.2009.06.14.csv are left out." in dataset.notes
     assert dataset.transform["words"] == [",", "café", "good", "so"]
     assert dataset.train.inputs[0].tolist() == [3, 2, 0, 1] + [4] * 21
 
@@ -252,9 +329,31 @@ def test_glove_gives_each_word_its_vector_and_others_zeros(load, tweets, tmp_pat
     (tmp_path / "embs.json").write_text(json.dumps(leaf))
     dataset = load(tweets, glove=tmp_path / name)
     seen = dataset.embedding[dataset.train.inputs[0]].tolist()
-    assert seen == [[0, 0], [3, 4], [5, 6], [0, 0], [1, 2]] + [[0, 0]] * 20
+    assert seen == [[3, 4], [3, 4], [5, 6], [0, 0], [1, 2]] + [[0, 0]] * 20
     assert dataset.embedding[dataset.test.inputs[0]].tolist() == [[7, 8]] * 25
     assert dataset.vocabulary == len(dataset.embedding)
+
+
+@pytest.mark.parametrize("text", ["listed", "hashed"])
+def test_a_cased_glove_gives_a_word_its_own_spelling_first(load, tweets, tmp_path, text):
+    (tmp_path / "glove.txt").write_text("good 1\nGood 2\nBad 3\nISN'T 4\n! 5\n")
+    dataset = load(tweets, glove=tmp_path / "glove.txt", text=text)
+    assert dataset.embedding[dataset.train.inputs[0, :5], 0].tolist() == [2, 1, 0, 0, 5]
+
+
+def test_the_transform_for_glove_is_the_same_whatever_clients_wrote_if_hashed(load, tmp_path):
+    (tmp_path / "glove.txt").write_text("so 1\ngood 2\nbad 3\n")
+    found = []
+    for name, text in (("calm", "so good"), ("loud", "SO Bad")):
+        path = write_leaf(tmp_path / f"{name}.json", {"ann": ([text, "?"] * 5, [0, 1] * 5)})
+        found.append(load(path, glove=tmp_path / "glove.txt", text="hashed"))
+    assert found[0].transform == found[1].transform
+    assert found[1].transform["else_lower_case"]
+    assert {*map(tuple, found[1].train.inputs[:, :2].tolist())} == {(0, 2), (3, 3)}
+
+
+def test_leafs_tweets_come_with_a_warning_about_the_neutral_ones(load, tweets):
+    assert sum("neutral tweets as negative" in note for note in load(tweets).notes) == 1
 
 
 def test_truncated_glove_is_refused(load, tweets, tmp_path):

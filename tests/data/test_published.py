@@ -2,12 +2,15 @@
 
 import bz2
 import gzip
+import io
 import pickle
 import shutil
 import struct
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from scipy.io import savemat
@@ -109,6 +112,30 @@ def test_a_torchvision_root_reads_as_in_torchvision(load, root, name, kind):
     assert dataset.classes == (100 if name == "cifar100" else 10)
 
 
+def test_cifar100s_groups_are_twenty_classes(load, root):
+    dataset = load(root, "cifar100", label="coarse_labels")
+    assert (dataset.classes, dataset.train.labels.tolist()) == (20, [0, 1, 0])
+    assert "Keys not used: fine_labels." in dataset.notes
+
+
+@pytest.mark.parametrize(
+    ("label", "classes"), [(None, 100), ("fine_label", 100), ("coarse_label", 20), ("indoors", 2)]
+)
+def test_only_a_sets_own_label_has_its_number_of_classes(load, tmp_path, label, classes):
+    Image.fromarray(pixels(32, 32, 3)).save(png := io.BytesIO(), "png")
+    columns = {"fine_label": [3, 70], "coarse_label": [8, 2], "indoors": [0, 1]}
+    table = pa.table({"img": [{"bytes": png.getvalue(), "path": None}] * 2, **columns})
+    for split in ("train", "test"):
+        pq.write_table(table, tmp_path / f"{split}-00000-of-00001.parquet")
+    assert load(tmp_path, "cifar100", label=label).classes == classes
+
+
+def test_stl10s_unlabelled_part_is_named(load, root, tmp_path):
+    copy = shutil.copytree(root / "stl10_binary", tmp_path / "stl10_binary")
+    write(copy / "unlabeled_X.bin", pixels(1, 3, 96, 96).tobytes())
+    assert "Not used: unlabeled_X.bin." in load(tmp_path, "stl10").notes
+
+
 def test_checksums_and_addresses_are_torchvisions():
     expected = {
         "mnist": {
@@ -197,14 +224,19 @@ def test_tiny_imagenet(load, tmp_path):
         folder / "val/val_annotations.txt",
         "val_0.JPEG\tn09\t0\t0\t9\t9\nval_1.JPEG\tn01\t0\t0\t9\t9",
     )
+    write(folder / "val/images/val_2.JPEG", pixels(64, 64))
     dataset = load(tmp_path, "tiny_imagenet")
+    notes = " ".join(dataset.notes)
+    assert "Not used: test." in notes
+    assert "train/n01/n01_boxes.txt" in notes
+    assert ("val_2.JPEG" in notes, "val_1.JPEG" in notes) == (True, False)
     assert_same(dataset.train, datasets.ImageFolder(folder / "train"))
     assert (dataset.test.labels.tolist(), dataset.classes) == ([1, 0], 200)
 
 
 def test_celeba(load, tmp_path):
     folder, files = tmp_path / "celeba", [f"{i:06}.jpg" for i in range(1, 6)]
-    for file in files:
+    for file in (*files, "stray.jpg"):
         write(folder / "img_align_celeba" / file, pixels(218, 178, 3))
 
     def listing(name, head, values):
@@ -226,10 +258,15 @@ def test_celeba(load, tmp_path):
             expected = [(face.resize((side, side), Image.BILINEAR), y[column]) for face, y in faces]
             assert_same(getattr(dataset, split), expected)
     assert [dataset.client_names[owner] for owner in dataset.train.owners] == ["70", "8"]
+    assert "Its validation part is not used: 000003.jpg." in dataset.notes
+    assert "Not used: img_align_celeba/stray.jpg." in dataset.notes
     with pytest.raises(InputError, match="Did you mean 'Smiling'"):
         load(tmp_path, "celeba", label="Smilng")
     with pytest.raises(InputError, match="download it yourself"):
         load(name="celeba")
+    shutil.rmtree(folder / "img_align_celeba")
+    with pytest.raises(InputError, match=r"Unpack img_align_celeba\.zip"):
+        load(tmp_path, "celeba")
 
 
 def test_image_folders(load, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,16 @@ import numpy as np
 from fedrt.base.errors import InputError
 from fedrt.data.arrays import require_finite
 from fedrt.data.files import open_text
-from fedrt.data.formats import images, plays
+from fedrt.data.formats import images, plays, unused
 from fedrt.data.labels import natural_order
 from fedrt.data.raw import TEXT, Array, Raw, Rows, merge, owned_by
 from fedrt.data.reading import Reading
 
 _TWEET_TEXT = 4
+_NEUTRAL = (
+    "LEAF's JSON labels Sentiment140's few neutral tweets as negative. "
+    "From the set's own CSV files they are left out."
+)
 
 
 def read(path: Path, reading: Reading) -> Raw:
@@ -32,8 +37,13 @@ def read(path: Path, reading: Reading) -> Raw:
         raise InputError(f"{path} lists user '{absent}' but has no data for it. Add or drop it.")
     names = sorted(users, key=natural_order)
     places = [f"{path}, user '{name}'" for name in names]
+    keys = {key for own in (content, *users.values()) if isinstance(own, dict) for key in own}
+    keys -= {"users", "num_samples", "user_data", "x", "y"}
     parts = [_user(users.pop(n), n, p, path, reading) for n, p in zip(names, places, strict=True)]
-    return merge(parts, places)
+    empty = (name for name, part in zip(names, parts, strict=True) if not len(part.train))
+    notes = unused.note(f"Users without examples in {path.name}", empty)
+    raw = merge(parts, places)
+    return replace(raw, notes=raw.notes + notes + unused.note("Keys not used", sorted(keys)))
 
 
 def _parse(path: Path) -> Any:
@@ -60,8 +70,9 @@ def _user(data: Any, name: str, place: str, path: Path, reading: Reading) -> Raw
     owners = owned_by(name, len(y))
     if x and plays.are_windows(x, y):
         return plays.from_windows(x, y, owners)
+    notes: tuple[str, ...] = ()
     if x and all(_is_tweet(example) for example in x):
-        x = [example[_TWEET_TEXT] for example in x]
+        x, notes = [example[_TWEET_TEXT] for example in x], (_NEUTRAL,)
     if not x or not all(isinstance(example, str) for example in x):
         inputs = _numbers(x, "x", place)
     elif Path(x[0]).suffix.lower() in images.SUFFIXES:
@@ -69,11 +80,15 @@ def _user(data: Any, name: str, place: str, path: Path, reading: Reading) -> Raw
         inputs = images.decode([folder / Path(file).name for file in x], reading, side=84)
     else:
         inputs = np.array(x, TEXT)
+    return Raw(Rows(inputs, _labels(y, place), owners), notes=notes)
+
+
+def _labels(y: list[Any], place: str) -> Array:
     if all(isinstance(label, int) for label in y):
-        return Raw(Rows(inputs, np.array(y, np.int64), owners))
+        return np.array(y, np.int64)
     if all(isinstance(label, str) and not _is_number(label) for label in y):
-        return Raw(Rows(inputs, np.array(y, TEXT), owners))
-    return Raw(Rows(inputs, _numbers(y, "y", place, np.float64), owners))
+        return np.array(y, TEXT)
+    return _numbers(y, "y", place, np.float64)
 
 
 def _is_number(value: Any) -> bool:

@@ -1,12 +1,13 @@
 """PFLlib's files: one for each client and split, holding a pickled dict of `x` and `y`."""
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fedrt.data.formats import pickles, plays
-from fedrt.data.raw import Raw, Rows, owned_by
+from fedrt.data.formats import pickles, plays, unused
+from fedrt.data.raw import Array, Raw, Rows, owned_by
 from fedrt.data.reading import Reading
 
 
@@ -16,10 +17,17 @@ def read(path: Path, reading: Reading) -> Raw:
         np.lib.format.read_array_header_1_0(file)
         data = pickles.load(file, path).item()
     inputs, labels = data["x"], np.asarray(data["y"])
-    owners = owned_by(path.stem, len(labels))
+    notes = unused.note("Keys not used", (key for key in data if key not in ("x", "y")))
+    if not len(labels):
+        notes += (f"{path.parent.name}/{path.name} has no examples.",)
     if len(inputs) and np.ndim(inputs[0][0]) == 1 and np.ndim(inputs[0][-1]) == 0:
         inputs = [ids for ids, _length in inputs]
-    inputs = np.asarray(inputs)
+        notes += ("The texts' lengths are not used.",)
+    owners = owned_by(path.name.removesuffix(".npz"), len(labels))
+    return replace(_typed(np.asarray(inputs), labels, owners, reading), notes=notes)
+
+
+def _typed(inputs: Array, labels: Array, owners: Array, reading: Reading) -> Raw:
     if inputs.dtype.kind != "i":
         return Raw(Rows(inputs, labels, owners), ready=True)
     if reading.name == "shakespeare":

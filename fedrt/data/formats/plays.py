@@ -12,6 +12,7 @@ import numpy as np
 
 from fedrt.base.errors import InputError
 from fedrt.data.files import blame, open_text, plain_punctuation
+from fedrt.data.formats import unused
 from fedrt.data.raw import TEXT, Array, Raw, Rows, Windows
 from fedrt.data.reading import Reading
 
@@ -31,11 +32,11 @@ _PARTICLES = {"of", "the", "and", "to", "de"}
 def read(paths: list[Path], reading: Reading) -> Raw:
     speeches = defaultdict(list)
     for path in paths:
-        play = f"{path.stem}/" if len(paths) > 1 else ""
+        play = re.sub(r"(?i)\.txt$", "", path.name) + "/" if len(paths) > 1 else ""
         with blame(path), open_text(path) as file:
             for role, line in spoken(file):
                 speeches[play + role].append(line)
-    return from_speeches(speeches, paths[0])
+    return from_speeches(speeches, paths[0].name if len(paths) == 1 else "the plays")
 
 
 def spoken(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -58,7 +59,7 @@ def spoken(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
         previous = line
 
 
-def from_speeches(speeches: Mapping[str, Sequence[str]], place: object) -> Raw:
+def from_speeches(speeches: Mapping[str, Sequence[str]], place: str) -> Raw:
     """Every window of each role's joined lines, labelled with the character after it."""
     texts = {role: " ".join(" ".join(lines).split()) for role, lines in speeches.items()}
     texts = {role: text for role, text in texts.items() if len(text) > WIDTH}
@@ -70,9 +71,8 @@ def from_speeches(speeches: Mapping[str, Sequence[str]], place: object) -> Raw:
     text = _encode("".join(texts.values()))
     owners = np.repeat(np.array(list(texts), TEXT), counts)
     raw = as_raw(Rows(Windows(text, starts, WIDTH), text[starts + WIDTH], owners))
-    notes = []
-    if short := len(speeches) - len(texts):
-        notes.append(f"{short} roles are left out, as they say too little for one window.")
+    short = (role for role in speeches if role not in texts)
+    notes = [*unused.note(f"Roles that say too little in {place} for one window", short)]
     if unknown := np.count_nonzero(text == UNKNOWN):
         notes.append(f"{unknown:,} of {len(text):,} characters are not among LEAF's 80 symbols.")
     return replace(raw, notes=tuple(notes))

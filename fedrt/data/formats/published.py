@@ -8,21 +8,23 @@ import numpy as np
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.data.files import blame, open_bytes, open_text, read_bytes
-from fedrt.data.formats import images, pickles
+from fedrt.data.formats import images, pickles, unused
 from fedrt.data.raw import TEXT, Array, Raw, Rows
 from fedrt.data.reading import Reading
 
 
 def idx(paths: list[Path], reading: Reading) -> Raw:
     # torchvision keeps each file both gzipped and plain.
-    arrays = [_idx(path) for path in paths if path.with_suffix("") not in set(paths) - {path}]
+    twins = [path for path in paths if path.with_suffix("") in set(paths) - {path}]
+    arrays = [_idx(path) for path in paths if path not in twins]
     if sorted(array.ndim > 1 for array in arrays) != [False, True]:
         raise InputError(
             f"IDX data is one file of images and one of labels, not {', '.join(map(str, paths))}. "
             "Point data.path at the folder with all four files, named train-* and t10k-*."
         )
     labels, pixels = sorted(arrays, key=lambda array: array.ndim)
-    return Raw(Rows(pixels, labels))
+    notes = unused.note("Not used, beside their unpacked copies", (path.name for path in twins))
+    return Raw(Rows(pixels, labels), notes=notes)
 
 
 def _idx(path: Path) -> Array:
@@ -45,7 +47,9 @@ def cifar(path: Path, reading: Reading) -> Raw:
     key = reading.label or ("fine_labels" if "fine_labels" in batch else "labels")
     if key not in batch:
         raise unknown(f"label in {path}", key, (name for name in batch if "labels" in name))
-    return Raw(Rows(batch["data"].reshape(-1, 3, 32, 32), np.asarray(batch[key])), named=True)
+    rows = Rows(batch["data"].reshape(-1, 3, 32, 32), np.asarray(batch[key]))
+    others = (name for name in batch if name not in ("data", key, "batch_label", "filenames"))
+    return Raw(rows, named=True, notes=unused.note("Keys not used", others))
 
 
 def svhn(path: Path, reading: Reading) -> Raw:
@@ -57,7 +61,9 @@ def svhn(path: Path, reading: Reading) -> Raw:
     labels = content["y"].reshape(-1).astype(np.int64)
     if labels.max() <= 10:
         labels %= 10  # SVHN calls the digit 0 class 10.
-    return Raw(Rows(content["X"].transpose(3, 2, 0, 1), labels))
+    others = (name for name in content if name not in ("X", "y") and not name.startswith("__"))
+    notes = unused.note("Variables not used", others)
+    return Raw(Rows(content["X"].transpose(3, 2, 0, 1), labels), notes=notes)
 
 
 def usps(path: Path, reading: Reading) -> Raw:
@@ -85,7 +91,8 @@ def stl10(folder: Path, reading: Reading) -> Raw:
             pixels = np.frombuffer(read_bytes(path), np.uint8).reshape(-1, 3, 96, 96)
         return Rows(pixels.swapaxes(2, 3), labels.astype(np.int64) - 1)
 
-    return Raw(rows("train"), rows("test"))
+    used = (folder / f"{split}_{part}.bin" for split in ("train", "test") for part in "Xy")
+    return Raw(rows("train"), rows("test"), notes=unused.files(folder, used))
 
 
 def tiny_imagenet(folder: Path, reading: Reading) -> Raw:
@@ -101,12 +108,17 @@ def tiny_imagenet(folder: Path, reading: Reading) -> Raw:
         return Rows(pixels, np.array([classes[wnid] for _, wnid in pairs]))
 
     with blame(annotations):
-        test = rows([(found[cells[0]], cells[1]) for _, cells in _lines(annotations)])
-    return Raw(rows(train), test, transform={"wnids": wnids})
+        validation = [(found[cells[0]], cells[1]) for _, cells in _lines(annotations)]
+        test = rows(validation)
+    used = [folder / "wnids.txt", annotations, *(path for path, _ in train + validation)]
+    notes = ("val is the test set.", *unused.files(folder, used))
+    return Raw(rows(train), test, transform={"wnids": wnids}, notes=notes)
 
 
 def celeba(folder: Path, reading: Reading) -> Raw:
-    listing = folder / "list_attr_celeba.txt"
+    listing, faces = folder / "list_attr_celeba.txt", folder / "img_align_celeba"
+    if not faces.is_dir():
+        raise InputError(f"{faces} is missing. Unpack img_align_celeba.zip in {folder}.")
     with blame(listing):
         (_, (count,)), (_, names), *lines = _lines(listing)
         if int(count) != len(lines):
@@ -117,21 +129,24 @@ def celeba(folder: Path, reading: Reading) -> Raw:
             raise unknown("CelebA attribute", wanted, names)
         column = lowered.index(wanted.lower()) + 1
         labels = {cells[0]: int(cells[column]) > 0 for _, cells in lines}
-    parts, people = (
-        _second_column(folder / name, list(labels))
-        for name in ("list_eval_partition.txt", "identity_CelebA.txt")
-    )
+    lists = [folder / "list_eval_partition.txt", folder / "identity_CelebA.txt"]
+    parts, people = (_second_column(path, list(labels)) for path in lists)
 
     def rows(part: str) -> Rows:
         files = [file for file in labels if parts[file] == part]
         return Rows(
-            images.decode([folder / "img_align_celeba" / file for file in files], reading, side=32),
+            images.decode([faces / file for file in files], reading, side=32),
             np.array([labels[file] for file in files]),
             np.array([people[file] for file in files], TEXT),
         )
 
-    note = f"The label is CelebA's attribute {names[column - 1]}. Its validation part is not used."
-    return Raw(rows("0"), rows("2"), classes=2, named=True, notes=(note,))
+    spare = (file for file in labels if parts[file] not in ("0", "2"))
+    notes = (
+        f"The label is CelebA's attribute {names[column - 1]}.",
+        *unused.note("Its validation part is not used", spare),
+        *unused.files(folder, [listing, *lists, *(faces / file for file in labels)]),
+    )
+    return Raw(rows("0"), rows("2"), classes=2, named=True, notes=notes)
 
 
 def _second_column(path: Path, keys: list[str]) -> dict[str, str]:

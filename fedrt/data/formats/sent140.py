@@ -15,7 +15,7 @@ FIRST_ROW = re.compile(r'"?[024]"?([,;\t])"?\d+"?\1"?\w{3} \w{3} \d\d \d\d:')
 
 
 def read(path: Path, reading: Reading) -> Raw:
-    labels, users, tweets = [], [], []
+    polarities, users, tweets = [], [], []
     with open_text(path, legacy="latin-1") as file:
         first = FIRST_ROW.match(file.read(1000).lstrip())
         file.seek(0)
@@ -28,7 +28,15 @@ def read(path: Path, reading: Reading) -> Raw:
                     f"{path}, line {rows.line_num}, is not Sentiment140's six cells that start "
                     "with 0, 2 or 4. Mend that line, or fetch the file again if it is cut short."
                 )
-            labels.append(row[0].strip() == "4")
+            polarities.append(int(row[0]))
             users.append(row[4].strip())
             tweets.append(row[5])
-    return Raw(Rows(np.array(tweets, TEXT), np.array(labels), np.array(users, TEXT)), classes=2)
+    return _signed(Rows(np.array(tweets, TEXT), np.array(polarities), np.array(users, TEXT)), path)
+
+
+def _signed(rows: Rows, path: Path) -> Raw:
+    """Polarity 0 is negative and 4 positive. Only the hand-labelled file has 2, for neutral."""
+    neutral = rows.labels == 2
+    note = f"{neutral.sum():,} neutral tweets of {path.name} are left out."
+    rows = Rows(rows.inputs, rows.labels == 4, rows.owners).take(~neutral)
+    return Raw(rows, classes=2, notes=(note,) if neutral.any() else ())

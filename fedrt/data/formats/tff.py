@@ -5,10 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from fedrt.base.errors import InputError
-from fedrt.data.formats import npz, plays
+from fedrt.data.formats import npz, plays, unused
 from fedrt.data.labels import natural_order
 from fedrt.data.raw import Raw, Rows, merge, owned_by
 from fedrt.data.reading import Reading
+
+
+class Unpaired(Raw):
+    """Data whose training and test clients have the same numbers, but nothing else in common."""
+
+
+def unpair(raw: Raw) -> Raw:
+    if not isinstance(raw, Unpaired) or raw.test is None:
+        return raw
+    note = "The test clients are not the training clients, so their examples are pooled."
+    return replace(raw, test=replace(raw.test, owners=None), notes=(*raw.notes, note))
 
 
 def read(path: Path, reading: Reading) -> Raw:
@@ -23,12 +34,23 @@ def read(path: Path, reading: Reading) -> Raw:
         names = sorted(clients, key=natural_order)
         if not names:
             raise InputError(f"{path} has no clients under 'examples'. Check the file.")
-        if "snippets" in clients[names[0]]:
+        notes = unused.note("Not used", (key for key in file if key != "examples"))
+        features = list(clients[names[0]])
+        if "snippets" in features:
             speeches = {n: list(clients[n]["snippets"].asstr("utf-8")[()]) for n in names}
-            return plays.from_speeches(speeches, path)
+            raw = plays.from_speeches(speeches, path.name)
+            notes += unused.note("Features not used", (f for f in features if f != "snippets"))
+            return replace(raw, notes=raw.notes + notes)
         places = [f"{path}, client '{name}'" for name in names]
         parts = [_client(clients[n], n, p, reading) for n, p in zip(names, places, strict=True)]
-    return replace(merge(parts, places), named=True)
+    empty = (name for name, part in zip(names, parts, strict=True) if not len(part.train))
+    notes += unused.note(f"Clients without examples in {path.name}", empty)
+    rows = merge(parts, places)
+    # Only CIFAR-100 has this feature, and only its name marks FEMNIST's release of ten classes.
+    kind = Unpaired if "coarse_label" in features else Raw
+    is_digits = "emnist_digitsonly" in path.name and reading.name == "femnist"
+    classes = 10 if is_digits and not reading.classes else None
+    return kind(rows.train, classes=classes, named=True, notes=rows.notes + notes)
 
 
 def _client(features: Any, name: str, place: str, reading: Reading) -> Raw:
@@ -43,4 +65,5 @@ def _client(features: Any, name: str, place: str, reading: Reading) -> Raw:
     if len(x) != len(y):
         raise InputError(f"{place}, has {len(x)} inputs but {len(y)} labels. Mend the file.")
     is_grey = inputs == "pixels" and x.ndim == 3
-    return Raw(Rows(x[:, None] if is_grey else x, y, owned_by(name, len(y))))
+    notes = unused.note("Features not used", (f for f in features if f not in (inputs, label)))
+    return Raw(Rows(x[:, None] if is_grey else x, y, owned_by(name, len(y))), notes=notes)
