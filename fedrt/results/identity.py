@@ -10,6 +10,7 @@ CODE, FILE, VALUE = "code:", "file:", "value:"
 _AT = " -> "
 NAMES = {
     "data": "the data",
+    "normalisation": "the normalisation of the inputs",
     "split": "the split among the clients",
     "partition": "the saved partition",
     "rounds": "rounds, on which local.schedule depends",
@@ -40,3 +41,14 @@ def differences(stored: Identity, present: Identity) -> str:
         return next(filter(None, map(digest_of, map(Path, key[len(FILE) :].split(_AT)))), None)
 
     return ", ".join(name_of(key) for key, mark in stored.items() if now(key) != mark)
+
+
+def release_hint(stored: Identity, present: Identity) -> str:
+    """A sentence for a run of format 1, which alone lacks a split's digest, if its data differs."""
+    is_same = all(stored.get(key) in (None, present[key]) for key in ("data", "normalisation"))
+    if "split" in stored or is_same:
+        return ""
+    return (
+        " An earlier release made this run, and this one may read the same files otherwise: "
+        "see CHANGELOG.md."
+    )

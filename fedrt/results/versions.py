@@ -20,6 +20,8 @@ def first_defaults(settings: Layer) -> Layer:
         found["devices.charge"] = "steps"
     if settings.get("privacy.name") == "gaussian":
         found |= {"privacy.seed": settings.get("seed", 0), "privacy.delta": 1e-5}
+    if settings.get("data.name") == "femnist":
+        found |= {"data.mean": [0.1307], "data.std": [0.3081]}
     return found
 
 
@@ -27,7 +29,10 @@ def migrate_settings(settings: Layer) -> Layer:
     """Settings that name an older format keep the meaning that they had in it."""
     if settings.get("format_version") != 1:
         return settings
-    lacking = {key: own for key, own in first_defaults(settings).items() if key not in settings}
+    # There, "none" asked for the set's own normalisation.
+    unset = {key for key in ("data.mean", "data.std") if str(settings.get(key)).lower() == "none"}
+    given = settings.keys() - unset
+    lacking = {key: own for key, own in first_defaults(settings).items() if key not in given}
     return settings | lacking | {"format_version": FORMAT_VERSION}
 
 

@@ -4,11 +4,13 @@ import contextlib
 import time
 from typing import Any
 
+import numpy as np
+
 from fedrt.base.errors import Diverged, InputError, RunError
 from fedrt.base.streams import seeded
 from fedrt.engine.arithmetic import NONDETERMINISTIC
 from fedrt.results.folder import RunFolder
-from fedrt.results.identity import FILE, Identity, differences
+from fedrt.results.identity import FILE, Identity, differences, release_hint
 from fedrt.results.metrics import mean, personalized
 from fedrt.results.observers import Observer
 from fedrt.results.stored import Damaged, StoredRun
@@ -50,10 +52,12 @@ class Coordinator:
         round = self.checkpoints.restore(self.store)
         if round is None:
             return None
-        if (changed := differences(self.store.recall(IDENTITY), self.identity)) and not force:
+        earlier = self._presumed_identity() | self.store.recall(IDENTITY)
+        if (changed := differences(earlier, self.identity)) and not force:
             raise InputError(
                 f"Since {self.folder.path} was started, this has changed: {changed}. "
                 "Put it back, or add force=true to go on with the change."
+                + release_hint(earlier, self.identity)
             )
         if round > self.config.rounds:
             raise InputError(
@@ -62,7 +66,13 @@ class Coordinator:
         initial, saved = self.store.get(INITIAL), self.store.get(SERVER)
         if not (initial and saved):
             raise InputError(f"The checkpoints in {self.folder.path} lack the server's state.")
-        self.worker.site.initial = self.worker.unpack(initial)
+        weights = self.worker.unpack(initial)
+        if weights.flat.numel() != weights.size:
+            raise InputError(
+                f"The checkpoints in {self.folder.path} hold {weights.flat.numel():,} weights, but "
+                f"the model now has {weights.size:,}, so the run cannot go on. Start a new one."
+            )
+        self.worker.site.initial = weights
         self.server.model, self.server.state = self.worker.unpack(saved.copy("cpu"))
         self.server.begin(round)
         if self.server.clock:
@@ -121,6 +131,16 @@ class Coordinator:
             "shared_machine": self.shared_machine or earlier.get("shared_machine", False),
         }
 
+    def _presumed_identity(self) -> Identity:
+        """Checkpoints of format 1 lack the normalisation, but a saved model's transform has it."""
+        with contextlib.suppress(Damaged):
+            saved, now = StoredRun(self.folder.path).transform, self.job.dataset.transform
+            if saved.get("format_version") == 1 and any(
+                not np.array_equal(saved.get(key, []), now.get(key, [])) for key in ("mean", "std")
+            ):
+                return {"normalisation": "another"}
+        return {}
+
     def _protect_results(self) -> None:
         """Without a checkpoint, a finished run may only be trained again to the same results."""
         if not (stored := StoredRun(self.folder.path)).finished:
@@ -135,6 +155,7 @@ class Coordinator:
             raise InputError(
                 f"{self.folder.path} has no checkpoint, so it would be trained again, and this has "
                 f"changed: {changed}. Start a new run, or add force=true to replace its results."
+                + release_hint(old["identity"], self.identity)
             )
 
     def _set_up(self) -> None:

@@ -189,8 +189,10 @@ class Job:
     @cached_property
     def identity(self) -> Identity:
         """What must be the same on every host, and when a run is resumed."""
-        config = self.config
-        found = {"data": self.dataset.fingerprint, "split": self.partition.digest()}
+        config, dataset = self.config, self.dataset
+        found = {"data": dataset.fingerprint, "split": self.partition.digest()}
+        # It is applied to each batch, so the fingerprint of the stored examples misses it.
+        found["normalisation"] = digest(np.array([*dataset.scale, *dataset.shift], "<f8").tobytes())
         if split := getattr(config.partition, "path", None):
             found["partition"] = digest(Path(split).expanduser().read_bytes())
         local = config.local

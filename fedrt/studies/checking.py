@@ -9,7 +9,7 @@ from fedrt.launcher.compatibility import offers
 from fedrt.launcher.prepare import load_job, resolve
 from fedrt.launcher.settings import under
 from fedrt.launcher.start import PATHS, place_here
-from fedrt.results.identity import differences
+from fedrt.results.identity import differences, release_hint
 from fedrt.results.stored import Damaged
 from fedrt.runtime.job import Job
 from fedrt.studies.division import Demand
@@ -89,4 +89,5 @@ def _refuse_stale(run: Run, job: Job) -> None:
         raise InputError(
             f"Since {run.folder} was finished, this has changed: {changed}. Set out to a new "
             "folder, delete that run, or add force=true to keep it."
+            + release_hint(run.summary.identity, job.identity)
         )

@@ -1,0 +1,108 @@
+"""Stored runs whose data this release would read or normalise otherwise."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fedrt
+from fedrt import InputError
+from fedrt.data import source
+from fedrt.data.raw import Raw, Rows
+from fedrt.studies.checking import check
+from fedrt.studies.grid import Grid
+from fedrt.studies.plan import plan
+from fedrt.studies.running import Sweep
+
+TESTS = Path(__file__).parents[1]
+
+
+def replace_in(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.fixture
+def pages(tmp_path):
+    ink = np.random.default_rng(0).random((40, 28, 28)) < 0.04
+    np.savez(tmp_path / "pages.npz", x=np.float32(~ink), y=np.arange(40) % 2)
+    return tmp_path / "pages.npz"
+
+
+@pytest.fixture
+def released(tmp_path):
+    return shutil.copytree(TESTS / "runtime/formats/v1", tmp_path / "old")
+
+
+@pytest.fixture
+def other_digits(monkeypatch, tmp_path):
+    """From here on, the same set decodes to other examples."""
+    rows = Rows(np.random.default_rng(0).random((90, 64)), np.arange(90) % 3)
+    monkeypatch.setattr(source, "_digits", lambda: Raw(rows))
+    monkeypatch.setenv("FEDRT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.mark.parametrize(
+    ("lines", "mean", "std"),
+    [
+        ("", 0.1307, 0.3081),
+        ("mean = 'none'\nstd = 'none'", 0.1307, 0.3081),
+        ("mean = 0.5", 0.5, 0.3081),
+    ],
+)
+def test_femnist_of_format_1_keeps_mnists_normalisation(train, pages, lines, mean, std):
+    settings = pages.with_name("settings.toml")
+    settings.write_text(f"format_version = 1\n[data]\nname = 'femnist'\npath = '{pages}'\n{lines}")
+    first = train(settings, rounds=1, model="linear")
+    for result in (first, fedrt.resume(first.folder, rounds=2, quiet=True)):
+        assert (result.transform["mean"], result.transform["std"]) == ([mean], [std])
+
+
+def test_a_sweep_takes_an_old_femnist_run_only_for_the_old_normalisation(tmp_path):
+    def digest(**settings):
+        axes = {"data": ["femnist"], "algorithm": ["fedavg"], "seed": [0]} | settings
+        return plan(Grid.of(None, axes), tmp_path).points[0].digest()
+
+    # What the release of format 1 called this run.
+    assert digest(**{"data.mean": [0.1307], "data.std": [0.3081]}) == "c5a31831d5" != digest()
+
+
+def test_a_resume_says_that_the_normalisation_has_changed(train):
+    folder = train(data={"mean": 0.25}, rounds=1, model="linear").folder
+    replace_in(folder / "config.toml", "0.25", "0.5")
+    with pytest.raises(InputError, match=r"changed: the normalisation of the inputs\..*change\.$"):
+        fedrt.resume(folder, rounds=2, quiet=True)
+
+
+def test_so_does_one_of_format_1(released):
+    replace_in(released / "config.toml", "flip = false", "flip = false\nmean = 0.5")
+    with pytest.raises(InputError, match=r"changed: the normalisation.*CHANGELOG\.md"):
+        fedrt.resume(released, rounds=3, quiet=True)
+
+
+@pytest.mark.parametrize("checkpoints", [True, False])
+def test_a_resume_says_that_a_release_may_read_otherwise(released, other_digits, checkpoints):
+    if not checkpoints:
+        shutil.rmtree(released / "checkpoints")
+    with pytest.raises(InputError, match=r"changed: the data\..*files otherwise.*CHANGELOG\.md"):
+        fedrt.resume(released, rounds=3, quiet=True)
+    assert len(fedrt.load(released).rounds) == fedrt.load(released).summary["rounds"] == 2
+
+
+def test_so_does_a_sweep(other_digits, tmp_path):
+    runs = shutil.copytree(TESTS / "studies/formats/v1", tmp_path / "runs")
+    axes = {"model": ["linear"], "clients": [3], "rounds": [2], "algorithm": ["fedavg+ft"]}
+    sweep = Sweep.of(None, axes | {"partition": ["iid"]}, runs)
+    with pytest.raises(InputError, match=r"changed: the data\..*files otherwise.*CHANGELOG\.md"):
+        check(sweep.points, [], force=False)
+
+
+def test_a_model_of_another_size_cannot_be_forced_to_go_on(train, tmp_path):
+    data = tmp_path / "data.npz"
+    np.savez(data, x=np.ones((60, 4)), y=np.arange(60) % 3)
+    folder = train(data={"path": data}, rounds=1, model="linear").folder
+    np.savez(data, x=np.ones((60, 4)), y=np.arange(60) % 2)
+    with pytest.raises(InputError, match="hold 15 weights, but the model now has 10"):
+        fedrt.resume(folder, rounds=2, force=True, quiet=True)
+    assert fedrt.load(folder).finished
