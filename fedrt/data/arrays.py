@@ -57,6 +57,12 @@ def encode(
             notes.append(f"Inputs of shape {shape} are read as height, width, channels.")
     if reading.size and both[0].shape[2:] != (reading.size, reading.size):
         raise InputError(f"data.size resizes image files, and {place} holds arrays. Remove it.")
+    is_femnist = reading.name == "femnist"
+    if is_femnist and raw.ready and not reading.shape and train.shape[1:] == (3, 128, 128):
+        # PFLlib keeps the whole scans, scaled from -1 to 1. Only their white page is taken away.
+        train, test = (array.astype(np.float32, copy=False) for array in both)
+        centre = {"mean": [2 * known.mean[0] - 1], "std": [1.0]}
+        return Encoded(train, test, transform=centre)
     if reading.shape or known.shape:
         both = [_reshape(array, reading, known, place) for array in both]
     transform: dict[str, Any] = {}
@@ -79,7 +85,7 @@ def encode(
     if known.mean and not transform:
         mean, std = known.mean, known.std
         # FEMNIST is often inverted, and on the mean of a white page such a copy would not learn.
-        if mean[0] > 0.9 and _is_dark(both[0]):
+        if is_femnist and _is_dark(both[0]):
             mean, std = MNIST_PIXELS
             notes.append(
                 f"These images are light on dark, unlike {reading.name}'s own, so their default "

@@ -184,6 +184,13 @@ def test_pfllib_clients_keep_their_numbers_and_their_normalisation(load, tmp_pat
     assert (dataset.scale, len(dataset.test)) == ((), 22)
 
 
+def test_pfllibs_femnist_keeps_its_scans_and_is_centred_on_their_white(load, tmp_path):
+    write_pfllib(tmp_path, lambda client: np.ones((2, 3, 128, 128), np.float32))
+    dataset = load(tmp_path, "femnist")
+    assert (dataset.shape, dataset.classes, dataset.scale) == ((3, 128, 128), 62, (1, 1, 1))
+    assert dataset.shift == pytest.approx([-1] * 3, abs=0.1)
+
+
 def test_pfllib_news_keeps_the_ids_and_drops_the_lengths(load, tmp_path):
     write_pfllib(tmp_path, lambda client: [(np.array([client, 5, 0]), 2)] * 2)
     dataset = load(tmp_path)

@@ -168,11 +168,11 @@ CASES = {
     "svhn": (svhn, 2),
     "usps": (usps, 2),
     "stl10": (stl10, 2),
-    "tiny_imagenet": (tiny_imagenet, 5),
+    "tiny_imagenet": (tiny_imagenet, 4),
     "celeba": (celeba, 2),
     "femnist": (femnist, 3),
     "shakespeare": (shakespeare, 1),
-    "sent140": (sent140, 6),
+    "sent140": (sent140, 5),
     "synthetic": (None, 3),
 }
 
