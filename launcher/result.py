@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -40,8 +40,18 @@ class Result(StoredRun):
         """The final global model, in evaluation mode."""
         if self.summary["model_sha256"] is None:
             raise InputError("This method has no global model. Use personal_model(client).")
-        module = self._job.engine(CPU).architecture("").module
-        module.load_state_dict(safetensors.torch.load_file(self.folder / "model.safetensors"))
+        job, classes = self._job, len(self.transform.get("classes", ()))
+        if classes and classes != job.dataset.classes:
+            job = replace(job, dataset=replace(job.dataset, classes=classes))
+        module, path = job.engine(CPU).architecture("").module, self.folder / "model.safetensors"
+        try:
+            module.load_state_dict(safetensors.torch.load_file(path))
+        except RuntimeError as error:
+            raise InputError(
+                f"{path} does not fit the model that the run's settings build today. Its data or "
+                "code has changed, or this release reads the data otherwise: see CHANGELOG.md. "
+                f"Load the weights into a module of your own. ({' '.join(str(error).split())})"
+            ) from error
         return module.eval()
 
     def personal_model(self, client: int | str) -> nn.Module:

@@ -17,7 +17,8 @@ from fedrt.launcher.processes import launch
 from fedrt.launcher.restarts import MARKER, Launch
 from fedrt.launcher.settings import OPERATIONAL, under
 from fedrt.results.folder import LOCK, SECRET, RunFolder
-from fedrt.results.stored import StoredRun
+from fedrt.results.stored import Damaged, StoredRun
+from fedrt.results.versions import migrate_transform
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import Placement, pin
 from fedrt.runtime.ranks import Assignment, coordinate
@@ -26,7 +27,9 @@ from fedrt.transport.meeting import Meeting
 OnRound = Callable[[dict[str, Any]], None]
 # What a resumed run may change. Files may move, since their content is compared.
 PATHS = ("data.path", "data.test_path", "data.glove", "partition.path")
-RESUMABLE = ("rounds", "privacy.epsilon", "eval.batch_size", *OPERATIONAL, *PATHS)
+# For that reason too, a run may be told how its data was read.
+READINGS = ("data.classes", "data.bits")
+RESUMABLE = ("rounds", "privacy.epsilon", "eval.batch_size", *OPERATIONAL, *PATHS, *READINGS)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -103,7 +106,10 @@ def saved_layers(folder: Path, changes: Layer, shared: bool = False) -> list[Lay
     def read() -> Layer:
         if not (folder / "config.toml").is_file():
             raise InputError(f"{folder} is not a run folder: it has no config.toml.")
-        return StoredRun(folder).settings
+        run = StoredRun(folder)
+        with contextlib.suppress(Damaged):
+            return migrate_transform(run.transform) | run.settings
+        return run.settings
 
     saved: Layer = torchrun.from_coordinator(read) if shared else read()
     for key, value in changes.items():

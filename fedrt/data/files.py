@@ -12,10 +12,9 @@ from typing import IO, Any
 
 from fedrt.base.errors import InputError
 from fedrt.base.text import encoding_of
-from fedrt.data.spelling import listed, natural_order
+from fedrt.data.spelling import natural_order
 
 MAX_UNPACKED_BYTES = 16 << 30
-MAX_LISTED = 100
 _CHUNK_BYTES = 1 << 12
 # What operating systems and editors leave in a folder.
 _CLUTTER = re.compile(
@@ -68,12 +67,8 @@ def unused(given: Iterable[Path], used: Collection[Path]) -> list[Path]:
             if path not in taken:
                 yield from walk(children(path, hidden=True)) if path in opened else [path]
 
-    return list(walk(given))
-
-
-def unused_notes(paths: Iterable[Path], home: Path) -> tuple[str, ...]:
-    names = [f"{path.relative_to(home)}{'/' * path.is_dir()}" for path in paths]
-    return (f"Not used: {listed(names, MAX_LISTED)}.",) if names else ()
+    # The outermost first, so that many stray images cannot hide a whole split.
+    return sorted(walk(given), key=lambda path: len(path.parts))
 
 
 def _up(folder: Path) -> tuple[Path, ...]:

@@ -28,12 +28,13 @@ def merge(parts: Sequence[Raw], places: Sequence[object]) -> Raw:
 def with_test(train: Raw, test: Raw) -> Raw:
     rows = test.train if test.test is None else test.test
     owners = train.train.owners
-    if owners is None:
-        rows = replace(rows, owners=None)
-    elif rows.owners is None and is_text(owners) and not train.name and test.name in owners:
-        rows = replace(rows, owners=owned_by(test.name, len(rows)))
     notes = ["The training data's own test examples are not used."] * (train.test is not None)
     notes += ["The test data's own training examples are not used."] * (test.test is not None)
+    if rows.owners is not None and (owners is None or train.unpaired):
+        rows = replace(rows, owners=None)
+        notes.append("The test clients are not the training clients, so their examples are pooled.")
+    elif rows.owners is None and owners is not None and is_text(owners) and not train.name:
+        rows = replace(rows, owners=owned_by(test.name, len(rows))) if test.name in owners else rows
     return replace(_together(train, [train, test]), test=rows).noting(*notes)
 
 

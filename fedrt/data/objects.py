@@ -14,6 +14,7 @@ from fedrt.base.limits import memory_bytes
 from fedrt.base.references import describe, resolve, spell
 from fedrt.base.streams import seeded
 from fedrt.data.dataset import Dataset
+from fedrt.data.formats.images import as_seen
 from fedrt.data.formats.npz import from_mapping
 from fedrt.data.raw import TEXT, Array, Raw, Rows, is_text
 from fedrt.data.reading import Reading
@@ -71,8 +72,8 @@ def _plain(value: Any) -> Array:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         return np.asarray(value.float() if value.dtype == torch.bfloat16 else value)
-    if isinstance(value, Image) and value.mode not in ("L", "RGB"):
-        value = value.convert("RGB")
+    if isinstance(value, Image):
+        value = as_seen(value.convert("RGBA") if value.mode in ("1", "LA") else value)
     array = np.asarray(value)
     return array.astype(TEXT) if is_text(array) else array
 

@@ -95,7 +95,9 @@ def _require_options_apply(raw: Raw, reading: Reading, place: str) -> None:
     has_text = isinstance(inputs, np.ndarray) and is_text(inputs)
     applies = {
         **dict.fromkeys(("label", "client"), raw.named),
-        **dict.fromkeys(("features", "ignore", "categorical", "columns"), table or raw.named),
+        **dict.fromkeys(
+            ("features", "ignore", "categorical", "columns", "sheets"), table or raw.named
+        ),
         "shape": table or (array and not has_text),
         "vocabulary": array and not has_text,
         "glove": has_text,

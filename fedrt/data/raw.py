@@ -78,6 +78,8 @@ class Raw:
     """Whether the format has named columns or arrays for `data.label` to choose from."""
     ready: bool = False
     """Whether inputs are laid out and scaled for a model already."""
+    unpaired: bool = False
+    """Whether training and test clients have the same numbers, but nothing else in common."""
     bits: int = 0
     """How many bits the brightest pixel of any 16-bit training image needs."""
     name: str = ""

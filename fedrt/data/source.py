@@ -57,11 +57,12 @@ class Source(Reading):
         stamp = store.stamp_files([*found.paths, *([Path(self.glove)] if self.glove else [])])
         stamp += store.digest_of(list(map(str, found.others)))
         place = self.path or self.name
-        return store.cached(
-            key,
-            stamp,
-            lambda: prepare(_read(found, reading, known), reading, known, regression, place),
-        )
+
+        def decode() -> Dataset:
+            raw = _read(found, reading, known)
+            return prepare(raw, reading, known.labelled_by(self.label), regression, place)
+
+        return store.cached(key, stamp, decode)
 
     def _dress(self, dataset: Dataset) -> Dataset:
         """Adds what is applied to each batch, and so needs no cache of its own."""

@@ -23,6 +23,12 @@ def listed(names: Sequence[object], most: int = 20) -> str:
     return ", ".join(map(str, names[:most])) + more
 
 
+def note(what: str, names: Iterable[object], most: int = 20) -> tuple[str, ...]:
+    """One note that lists the names, or none if there are none."""
+    found = list(names)
+    return (f"{what}: {listed(found, most)}.",) if found else ()
+
+
 def loose(name: str) -> str:
     """A column's name without the case and spacing that people vary."""
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()

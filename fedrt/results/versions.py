@@ -20,6 +20,8 @@ def first_defaults(settings: Layer) -> Layer:
         found["devices.charge"] = "steps"
     if settings.get("privacy.name") == "gaussian":
         found |= {"privacy.seed": settings.get("seed", 0), "privacy.delta": 1e-5}
+    if settings.get("data.name") == "femnist":
+        found |= {"data.mean": [0.1307], "data.std": [0.3081]}
     return found
 
 
@@ -27,8 +29,17 @@ def migrate_settings(settings: Layer) -> Layer:
     """Settings that name an older format keep the meaning that they had in it."""
     if settings.get("format_version") != 1:
         return settings
-    lacking = {key: own for key, own in first_defaults(settings).items() if key not in settings}
+    # There, "none" asked for the set's own normalisation.
+    unset = {key for key in ("data.mean", "data.std") if str(settings.get(key)).lower() == "none"}
+    given = settings.keys() - unset
+    lacking = {key: own for key, own in first_defaults(settings).items() if key not in given}
     return settings | lacking | {"format_version": FORMAT_VERSION}
+
+
+def migrate_transform(transform: dict[str, Any]) -> Layer:
+    """The settings that keep a transform of format 1, which took these labels for classes."""
+    is_signed = transform.get("format_version") == 1 and transform.get("classes") == [-1, 0, 1]
+    return {"data.classes": transform["classes"]} if is_signed else {}
 
 
 def migrate_record(record: dict[str, Any]) -> dict[str, Any]:

@@ -144,9 +144,9 @@ def test_what_is_not_used_is_listed_from_a_folder_an_archive_and_the_cache(load,
     folder = fill(tmp_path / "set", ["data/a.csv", "data/b.csv", "data/a.csv.bak"])
     (folder / "notes.txt").write_text("Collected in May")
     (folder / ".DS_Store").touch()
-    assert "Not used: data/a.csv.bak, notes.txt." in load(folder).notes
+    assert "Not used: notes.txt, data/a.csv.bak." in load(folder).notes
     (folder / "data" / "logo.png").write_bytes(b"\x89PNG")
-    expected = "Not used: data/a.csv.bak, data/logo.png, notes.txt."
+    expected = "Not used: notes.txt, data/a.csv.bak, data/logo.png."
     assert expected in load(folder).notes
     assert expected in load(shutil.make_archive(tmp_path / "packed", "zip", folder)).notes
 

@@ -2,21 +2,20 @@
 
 import functools
 import io
-import os
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
 from fedrt.base.errors import InputError
+from fedrt.base.limits import memory_bytes
 from fedrt.data.catalog import SETS, Known
 from fedrt.data.files import blame, children
 from fedrt.data.raw import TEXT, Array, Raw, Rows
 from fedrt.data.reading import Reading
-from fedrt.data.spelling import listed
+from fedrt.data.spelling import note
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,10 +50,10 @@ def read_classes(folders: list[Path], reading: Reading) -> Raw:
         names = names.astype(np.int64)
     labels = np.repeat(names, [len(group) for group in groups.values()])
     paths = [path for group in groups.values() for path in group]
-    raw = replace(read(paths, labels, None, reading), used=tuple(paths))
+    raw = read(paths, labels, None, reading)
     inner = {p.parent.name for home, group in groups.items() for p in group if p.parent != home}
-    note = f"Each outer folder is a class, and those inside it are pooled: {listed(sorted(inner))}."
-    return raw.noting(note) if len(inner) > 1 else raw
+    notes = note("Each outer folder is a class, and those inside it are pooled", sorted(inner))
+    return raw.noting(*notes) if len(inner) > 1 else raw
 
 
 def read(
@@ -73,8 +72,8 @@ def read(
     result, bits, films = np.empty((0, channels, 1, 1), np.uint8), 0, []
     for index, source in enumerate(images):
         name = source if isinstance(source, Path) else f"{place}, row {index + 1}"
-        content = source if isinstance(source, Path) else io.BytesIO(source)
-        with blame(name), Image.open(content) as stored:
+        # Given a path, Pillow maps the file, and then garbles a TIFF that lies on its side.
+        with blame(name), _open(source) as content, Image.open(content) as stored:
             films += [name] * getattr(stored, "is_animated", False)
             image = as_seen(stored)
             if image.mode not in ("L", "RGB"):
@@ -93,13 +92,9 @@ def read(
             grey, result = result, _allocate(len(images), 3, pixels.shape[1:], name)
             result[:index] = grey[:index]
         result[index] = pixels
-    notes = (f"Only the first frame is used of: {listed(films)}.",) if films else ()
-    return Raw(Rows(result, labels, owners), bits=bits, notes=notes)
-
-
-def decode(paths: Sequence[Path], reading: Reading, side: int | None = None) -> Array:
-    """The inputs alone, for the sets that are published as JPEG files."""
-    return np.asarray(read(paths, np.empty(0), None, reading, side).train.inputs)
+    notes = note("Only the first frame is used of", films)
+    used = tuple(source for source in images if isinstance(source, Path))
+    return Raw(Rows(result, labels, owners), bits=bits, used=used, notes=notes)
 
 
 def as_seen(image: "Image") -> "Image":
@@ -119,6 +114,10 @@ def as_seen(image: "Image") -> "Image":
         ground = "black" if shown.size and shown.min() >= _NEARLY_WHITE else "white"
         image = Image.alpha_composite(Image.new("RGBA", ink.size, ground), ink)
     return image.convert(mode)
+
+
+def _open(source: Path | bytes) -> IO[bytes]:
+    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
 
 
 @functools.cache
@@ -141,7 +140,7 @@ def _shallow(pixels: Array, bits: int, name: object) -> tuple["Image", int]:
 
 def _allocate(count: int, channels: int, size: tuple[int, ...], name: object) -> Array:
     needed = count * channels * size[0] * size[1]
-    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
+    if needed > memory_bytes() // 2:
         raise InputError(
             f"{count:,} images like {name} take {needed / 2**30:.1f} GiB, more than half of the "
             "memory that this job may use. Set data.size to shrink them."

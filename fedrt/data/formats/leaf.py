@@ -14,9 +14,13 @@ from fedrt.data.formats import images, plays
 from fedrt.data.merging import merge
 from fedrt.data.raw import TEXT, Array, Raw, Rows, owned_by
 from fedrt.data.reading import Reading
-from fedrt.data.spelling import natural_order
+from fedrt.data.spelling import natural_order, note
 
 _TWEET_TEXT = 4
+_NEUTRAL = (
+    "LEAF's JSON labels Sentiment140's few neutral tweets as negative. "
+    "From the set's own CSV files they are left out."
+)
 
 
 def read(path: Path, reading: Reading) -> Raw:
@@ -33,8 +37,12 @@ def read(path: Path, reading: Reading) -> Raw:
         raise InputError(f"{path} lists user '{absent}' but has no data for it. Add or drop it.")
     names = sorted(users, key=natural_order)
     places = [f"{path}, user '{name}'" for name in names]
+    keys = {key for own in (content, *users.values()) if isinstance(own, dict) for key in own}
+    keys -= {"users", "num_samples", "user_data", "x", "y"}
     parts = [_user(users.pop(n), n, p, path, reading) for n, p in zip(names, places, strict=True)]
-    return merge(parts, places)
+    empty = (name for name, part in zip(names, parts, strict=True) if not len(part.train))
+    notes = note(f"Users without examples in {path.name}", empty)
+    return merge(parts, places).noting(*notes, *note("Keys not used", sorted(keys)))
 
 
 def _parse(path: Path) -> Any:
@@ -61,20 +69,26 @@ def _user(data: Any, name: str, place: str, path: Path, reading: Reading) -> Raw
     owners = owned_by(name, len(y))
     if x and plays.are_windows(x, y):
         return plays.from_windows(x, y, owners)
+    notes: tuple[str, ...] = ()
     if x and all(_is_tweet(example) for example in x):
-        x = [example[_TWEET_TEXT] for example in x]
+        x, notes = [example[_TWEET_TEXT] for example in x], (_NEUTRAL,)
     if not x or not all(isinstance(example, str) for example in x):
         inputs = _numbers(x, "x", place)
     elif images.is_image(Path(x[0])):
         folder = _image_folder(path, x[0])
-        inputs = images.decode([folder / Path(file).name for file in x], reading, side=84)
+        files = [folder / Path(file).name for file in x]
+        return images.read(files, _labels(y, place), owners, reading, side=84)
     else:
         inputs = np.array(x, TEXT)
+    return Raw(Rows(inputs, _labels(y, place), owners), notes=notes)
+
+
+def _labels(y: list[Any], place: str) -> Array:
     if all(isinstance(label, int) for label in y):
-        return Raw(Rows(inputs, np.array(y, np.int64), owners))
+        return np.array(y, np.int64)
     if all(isinstance(label, str) and not _is_number(label) for label in y):
-        return Raw(Rows(inputs, np.array(y, TEXT), owners))
-    return Raw(Rows(inputs, _numbers(y, "y", place, np.float64), owners))
+        return np.array(y, TEXT)
+    return _numbers(y, "y", place, np.float64)
 
 
 def _is_number(value: Any) -> bool:

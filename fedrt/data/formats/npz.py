@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fedrt.base.errors import InputError
-from fedrt.data.files import MAX_LISTED, blame
+from fedrt.data.files import blame
 from fedrt.data.raw import TEXT, Array, Raw, Rows
 from fedrt.data.reading import Reading
-from fedrt.data.spelling import listed
+from fedrt.data.spelling import note
 from fedrt.data.unlabelled import Unlabelled, first_labelled
 
 _INPUTS = ("x", "inputs", "images", "features", "data")
@@ -74,8 +74,7 @@ def from_mapping(arrays: Mapping[str, Any], reading: Reading, place: str) -> Raw
         raw = first_labelled(read("train"), held_out, reading)
     else:
         raw = read("test")
-    unused = [key for key in arrays if key not in used]
-    return raw.noting(f"Not used: {listed(unused, MAX_LISTED)}.") if unused else raw
+    return raw.noting(*note("Not used", (key for key in arrays if key not in used)))
 
 
 def _array(arrays: Mapping[str, Any], key: str, place: str) -> Array:

@@ -50,8 +50,9 @@ KINDS = {*_ONE_BY_ONE, *_TOGETHER, "workbook"}
 def read(kinds: dict[Path, str], reading: Reading, split: names.Split | None) -> Raw:
     """The files are of one kind, or all tables."""
     sorts = set(kinds.values())
-    if reading.sheets and "workbook" not in sorts:
-        raise InputError(f"data.sheets needs a workbook, and {min(kinds)} is none. Remove it.")
+    for option, needs in (("sheets", {"workbook"}), ("columns", {"workbook", "table"})):
+        if getattr(reading, option) and not sorts & needs:
+            raise InputError(f"data.{option} does not apply to {min(kinds)}. Remove it.")
     if together := _TOGETHER.get(min(sorts)):
         return replace(together(list(kinds), reading), used=tuple(kinds))
     parts = _each(kinds, reading)

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedrt.base.cache import cache_folder
 from fedrt.base.errors import InputError
 from fedrt.data.catalog import SETS, Known
-from fedrt.data.files import children, unused, unused_notes
+from fedrt.data.files import children, unused
 from fedrt.data.formats import archives, images, names, published, readers
 from fedrt.data.formats.headers import NO_TABLE
 from fedrt.data.formats.names import Split
@@ -17,10 +17,11 @@ from fedrt.data.formats.sniff import kind_of
 from fedrt.data.merging import with_test
 from fedrt.data.raw import Raw
 from fedrt.data.reading import Reading
-from fedrt.data.spelling import listed
+from fedrt.data.spelling import listed, note
 from fedrt.data.unlabelled import Unlabelled, first_labelled
 
 MAX_DEPTH = 8
+MAX_LISTED = 100
 
 _REFUSALS = {
     "empty": "is empty. Check the file",
@@ -43,7 +44,7 @@ _LAYOUTS = {
 }
 # What tells of the data, or is an editor's copy of it.
 _ABOUT = re.compile(
-    r"(readme|licen[cs]es?|citation)(\.\w+|[-_.]\S*(?<!\.csv)(?<!\.tsv)(?<!\.xlsx)(?<!\.npz))?"
+    r"(readme|licen[cs]es?|citation)(\.\w+|[-_][\w-]*|[-_.]\S*\.txt)?"
     r"|(config|dataset_infos?)\.json|.*(~|\.(md|py|sh|pdf|html|log|names|doc|ipynb|bak|orig))",
     re.IGNORECASE,
 )
@@ -91,7 +92,8 @@ def survey(
 
     def read() -> Raw:
         raw = found.read()
-        return raw.noting(*unused_notes(unused(entries, raw.used), home))
+        rest = (f"{p.relative_to(home)}{'/' * p.is_dir()}" for p in unused(entries, raw.used))
+        return raw.noting(*note("Not used", rest, MAX_LISTED))
 
     return Found(found.paths, read, unused(entries, found.paths))
 
@@ -127,7 +129,7 @@ def _in_folder(folder: Path, reading: Reading, split: Split | None, depth: int) 
     if marker := next((name for name in _LAYOUTS if (folder / name).is_file()), None):
         read, patterns = _LAYOUTS[marker]
         paths = [path for pattern in patterns for path in sorted(folder.glob(pattern))]
-        return Found(paths, lambda: replace(read(folder, reading), used=tuple(paths)))
+        return Found(paths, lambda: read(folder, reading))
     inside = [
         path
         for path in children(folder)
@@ -161,6 +163,8 @@ def _by_split(entries: list[Path], reading: Reading, depth: int) -> Found | None
     batches = [path.name for path in splits["train"] if path.name.startswith("data_batch_")]
     if batches and (absent := {f"data_batch_{i}" for i in range(1, 6)} - set(batches)):
         raise InputError(f"{first.parent / min(absent)} is missing. Unpack CIFAR-10 again.")
+    if len({"emnist_digitsonly" in path.name for path in splits["train"]}) > 1:
+        raise InputError(f"{first.parent} holds FEMNIST with and without letters. Move one away.")
     train = _find(splits["train"], reading, "train", depth)
 
     def reader(split: Split) -> Callable[[], Raw]:

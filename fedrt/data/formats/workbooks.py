@@ -11,7 +11,7 @@ from fedrt.data.formats import delimited, groups, names
 from fedrt.data.formats.headers import NoHeader
 from fedrt.data.raw import Raw
 from fedrt.data.reading import Reading
-from fedrt.data.spelling import listed, loose
+from fedrt.data.spelling import listed, loose, note
 from fedrt.data.unlabelled import Unlabelled, first_labelled
 
 
@@ -35,8 +35,8 @@ def read(path: Path, reading: Reading, as_clients: bool) -> Raw:
         parts, places = [tables[name] for name in sheets], [_place(path, name) for name in sheets]
         if as_clients:
             return groups.as_clients(parts, names.clients(sheets, split), places, reading, "sheet")
-        note = [f"The sheets {listed(sheets)} of {path.name} are pooled."] * (len(sheets) > 1)
-        return groups.pooled(parts, places, reading).noting(*note)
+        notes = note(f"Sheets of {path.name} that are pooled", sheets if sheets[1:] else ())
+        return groups.pooled(parts, places, reading).noting(*notes)
 
     splits = names.divide({name: name for name in tables}, dict.fromkeys(tables, "sheet"))
     held_out = {
@@ -46,8 +46,7 @@ def read(path: Path, reading: Reading, as_clients: bool) -> Raw:
     }
     train = gather("train", splits["train"]) if splits else gather(None, list(tables))
     raw = first_labelled(train, held_out, reading)
-    unused = [name for name in every if name not in used]
-    return raw.noting(*[f"Sheets of {path.name} not used: {listed(unused)}."] * bool(unused))
+    return raw.noting(*note(f"Sheets of {path.name} not used", (n for n in every if n not in used)))
 
 
 def _place(path: Path, sheet: str) -> str:
@@ -69,7 +68,7 @@ def _sheets(path: Path, reading: Reading) -> tuple[dict[str, str], list[str]]:
                 raise unknown(f"sheet in {path}", name, book.sheet_names)
         wanted = list(map(loose, reading.sheets or shown))
         texts = {
-            name: _as_text(book.get_sheet_by_name(name), reading)
+            name: _as_text(book, name, reading)
             for name in book.sheet_names
             if loose(name) in wanted
         }
@@ -77,10 +76,17 @@ def _sheets(path: Path, reading: Reading) -> tuple[dict[str, str], list[str]]:
     return {name: texts[name] for name in filled if name in texts}, filled
 
 
-def _as_text(sheet: Any, reading: Reading) -> str:
+def _as_text(book: Any, name: str, reading: Reading) -> str:
+    from python_calamine import MergedCellsNotSupported
+
+    try:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+        merged = sheet.merged_cell_ranges
+    except MergedCellsNotSupported:
+        sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
     rows = sheet.to_python(skip_empty_area=False)
     # A cell that is merged down a column holds for each of its rows.
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, _) in merged:
         for row in rows[top + 1 : bottom + 1]:
             row[left : left + 1] = rows[top][left : left + 1]
     mark, margin = "," if reading.decimal == "comma" else ".", (sheet.start or (0, 0))[1]
