@@ -51,11 +51,9 @@ def plain_punctuation(text: str) -> str:
     return text.translate(_TYPED)
 
 
-def children(folder: Path, hidden: bool = False) -> list[Path]:
-    with blame(folder):
-        found = [path for path in folder.iterdir() if hidden or path.name[0] != "."]
-    kept = (path for path in found if not _CLUTTER.fullmatch(path.name))
-    return sorted(kept, key=lambda path: natural_order(path.name))
+def children(folder: Path) -> list[Path]:
+    shown = (path for path in _inside(folder) if path.name[0] != ".")
+    return sorted(shown, key=lambda path: natural_order(path.name))
 
 
 def unused(given: Iterable[Path], used: Collection[Path]) -> list[Path]:
@@ -65,10 +63,15 @@ def unused(given: Iterable[Path], used: Collection[Path]) -> list[Path]:
     def walk(paths: Iterable[Path]) -> Iterator[Path]:
         for path in paths:
             if path not in taken:
-                yield from walk(children(path, hidden=True)) if path in opened else [path]
+                yield from walk(_inside(path)) if path in opened else [path]
 
     # The outermost first, so that many stray images cannot hide a whole split.
-    return sorted(walk(given), key=lambda path: len(path.parts))
+    return sorted(walk(given), key=lambda path: (len(path.parts), natural_order(str(path))))
+
+
+def _inside(folder: Path) -> list[Path]:
+    with blame(folder):
+        return [path for path in folder.iterdir() if not _CLUTTER.fullmatch(path.name)]
 
 
 def _up(folder: Path) -> tuple[Path, ...]:

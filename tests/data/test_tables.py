@@ -300,10 +300,11 @@ def test_columns_are_named_for_a_file_without_a_header(read, saved):
         (HEADLESS, {}),
         (HEADLESS, {"label": "Label"}),
         ("1,1,0\n2,3,1\n", {}),
+        ('3,"Up","a; b"\n4,"Down","a; b; c; d; e; f"\n3,"Out","c"\n', {}),
         ("0.5,1,y\n0.7,2,n\n0.9,1,y\n", {}),
         ("red,big,yes\nblue,big,no\nred,small,no\n", {}),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_without_a_header_is_called_that(read, content, options):
     with pytest.raises(InputError, match=r"no header: line 1 .*data\.columns"):

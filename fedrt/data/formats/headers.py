@@ -31,7 +31,7 @@ class Header(NamedTuple):
 
 
 def find(top: list[str], label: str | None, place: object) -> Header:
-    """The first full row that names the label. Failing that, the first full row."""
+    """The first full row that names the label. Failing that, the first of the usual shape."""
     rows = _candidates(top, place)
     wanted = set(map(loose, [label] if label else tables.LABELS))
     header = None
@@ -47,8 +47,12 @@ def find(top: list[str], label: str | None, place: object) -> Header:
             if not is_title and (label or not is_data):
                 header = row
                 break
-    full = max(row.width for row in rows) - 1
-    header = header or next(row for row in rows if row.width >= full)
+    if not header:
+        shapes = Counter((row.separator, len(row.names)) for row in rows)
+        usual = max(shapes, key=lambda shape: (shapes[shape], shape[1]))
+        alike = [row for row in rows if (row.separator, len(row.names)) == usual]
+        full = max(row.width for row in alike)
+        header = next(row for row in alike if row.width * 2 > full)
     header = header._replace(names=tidy(header.names))
     if _holds_values(header, rows, wanted):
         raise NoHeader(
@@ -98,17 +102,21 @@ def _candidates(top: list[str], place: object) -> list[Header]:
 
 def _holds_values(header: Header, rows: list[Header], labels: set[str]) -> bool:
     """Whether the row is like those below it, rather than their names."""
+    named = [i for i, name in enumerate(header.names) if loose(name) in labels]
+    shape = header.separator, len(header.names)
     below = [
         row.names
         for row in rows
-        if row.line > header.line
-        and (row.separator, len(row.names)) == (header.separator, len(header.names))
-        and tidy(row.names) != header.names
+        if row.line > header.line and (row.separator, len(row.names)) == shape
     ]
-    recurs = [name in tidy([row[i] for row in below]) for i, name in enumerate(header.names[:100])]
-    named = [i for i, name in enumerate(header.names) if loose(name) in labels]
-    if named and not (named[0] < len(recurs) and recurs[named[0]]):
+
+    def recurs(i: int) -> bool:
+        """Files that were joined end to end repeat their whole header, which does not count."""
+        same = (row for row in below if row[i].strip(UNSEEN) == header.names[i])
+        return any(tidy(row) != header.names for row in same)
+
+    if named and not recurs(named[0]):
         return False
     # Names may be numbers, as years are, and a column called y may hold y and n.
-    values = [i for i, again in enumerate(recurs) if again or cells.is_number(header.names[i])]
-    return any(i not in named and header.names[i] for i in values)
+    others = (i for i, name in enumerate(header.names) if name and i not in named)
+    return any(cells.is_number(header.names[i]) or recurs(i) for i in others)
