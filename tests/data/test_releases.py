@@ -1,10 +1,13 @@
 """Stored runs whose data this release would read or normalise otherwise."""
 
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
+import torch
 
 import fedrt
 from fedrt import InputError
@@ -106,3 +109,34 @@ def test_a_model_of_another_size_cannot_be_forced_to_go_on(train, tmp_path):
     with pytest.raises(InputError, match="hold 15 weights, but the model now has 10"):
         fedrt.resume(folder, rounds=2, force=True, quiet=True)
     assert fedrt.load(folder).finished
+
+
+def as_format_1(folder, setting):
+    """As the release would have left it, which read the data that way unasked."""
+    config = tomllib.loads((folder / "config.toml").read_text())
+    del config["data"][setting]
+    (folder / "config.toml").write_text(tomli_w.dumps(config))
+    replace_in(folder / "transform.json", '"format_version": 2', '"format_version": 1')
+
+
+def test_a_run_with_the_classes_minus_one_to_one_goes_on(train, tmp_path):
+    np.savez(path := tmp_path / "data.npz", x=np.arange(60) % 3 / 2, y=np.arange(60) % 3 - 1)
+    data = {"path": path, "classes": [-1, 0, 1]}
+    whole, stopped = (train(data=data, rounds=rounds, model="linear") for rounds in (2, 1))
+    as_format_1(stopped.folder, "classes")
+    resumed = fedrt.resume(stopped.folder, rounds=2, quiet=True)
+    assert resumed.summary["model_sha256"] == whole.summary["model_sha256"]
+
+
+def test_a_model_with_a_class_for_every_number_still_opens(train, tmp_path):
+    np.savez(path := tmp_path / "data.npz", x=np.ones((60, 2)), y=np.tile([0, 1, 99], 20))
+    folder = train(
+        data={"path": path, "classes": list(range(100))}, rounds=1, model="linear"
+    ).folder
+    as_format_1(folder, "classes")
+    assert fedrt.load(folder).model()(torch.ones(1, 2)).shape == (1, 100)
+    with pytest.raises(InputError, match="changed: the data"):
+        fedrt.resume(folder, rounds=2, quiet=True)
+    np.savez(path, x=np.ones((60, 3)), y=np.tile([0, 1, 99], 20))
+    with pytest.raises(InputError, match=r"does not fit the model.*CHANGELOG"):
+        fedrt.load(folder).model()
