@@ -13,6 +13,9 @@ LEAKS = {
     "scale": "the mean and the deviation of all clients' rows. Set data.scale=client",
     "text": "the words or categories that clients used. Set data.text=hashed",
     "vocabulary": "the largest token that a client used. Set data.vocabulary",
+    **dict.fromkeys(
+        ("mean", "std"), "that the clients' images are dark. Set data.mean and data.std"
+    ),
     "bits": "how bright the clients' brightest pixel is. Set data.bits",
     "ignore": "which columns looked empty or like identifiers. List those in data.ignore, or "
     "the others in data.features",
@@ -27,6 +30,9 @@ def blind_defaults(source: Source, dataset: Dataset) -> Layer:
 
 def check(job: Job) -> None:
     for option in job.dataset.fitted:
+        # These are applied after the cache, which cannot know that they were given.
+        if option in ("mean", "std") and getattr(job.config.data, option):
+            continue
         if leak := _lone_class(job) if option == "classes" else LEAKS[option]:
             raise InputError(
                 f"privacy=gaussian cannot protect this run, because its files would show {leak}. "

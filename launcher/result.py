@@ -6,20 +6,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from fedrt.base.errors import InputError, unknown
+from fedrt.base.references import forget_edited
 from fedrt.base.toml import Layer
+from fedrt.data import Dataset, Examples
+from fedrt.data.columns import width_of
+from fedrt.launcher.configure import configure
 from fedrt.launcher.prepare import load_job
-from fedrt.launcher.start import saved_layers
+from fedrt.launcher.start import made_earlier, saved_layers
 from fedrt.plugin.weights import Weights
 from fedrt.results.folder import RunFolder
 from fedrt.results.stored import StoredRun
+from fedrt.runtime.config import Config
 from fedrt.runtime.coordinator import Coordinator
-from fedrt.runtime.job import Job
+from fedrt.runtime.job import Job, build_engine, load_data
 from fedrt.runtime.ledger import Ledger
 from fedrt.runtime.placement import repeatable
 from fedrt.runtime.pool import Pool
@@ -40,10 +47,12 @@ class Result(StoredRun):
         """The final global model, in evaluation mode."""
         if self.summary["model_sha256"] is None:
             raise InputError("This method has no global model. Use personal_model(client).")
-        job, classes = self._job, len(self.transform.get("classes", ()))
-        if classes and classes != job.dataset.classes:
-            job = replace(job, dataset=replace(job.dataset, classes=classes))
-        module, path = job.engine(CPU).architecture("").module, self.folder / "model.safetensors"
+        forget_edited()
+        config = configure(saved_layers(self.folder, self.changes))
+        with made_earlier(self.folder):
+            dataset = _as_trained(config, self.transform)
+        module = build_engine(config, dataset, CPU).architecture("").module
+        path = self.folder / "model.safetensors"
         try:
             module.load_state_dict(safetensors.torch.load_file(path))
         except RuntimeError as error:
@@ -78,7 +87,9 @@ class Result(StoredRun):
 
     @cached_property
     def _job(self) -> Job:
-        return load_job(saved_layers(self.folder, self.changes))
+        layers = saved_layers(self.folder, self.changes)
+        with made_earlier(self.folder):
+            return load_job(layers)
 
     @contextlib.contextmanager
     def _restored(self) -> Iterator[Coordinator]:
@@ -88,7 +99,7 @@ class Result(StoredRun):
             pool = Pool(Worker(self._job, CPU), [0], None, Ledger(CPU, None))
             coordinator = Coordinator(pool, RunFolder(self.folder), store)
             with contextlib.closing(store):
-                if coordinator.restore(force=False) != self.summary["rounds"]:
+                if coordinator.restore() != self.summary["rounds"]:
                     raise InputError(
                         f"{self.folder} has no whole checkpoint of its last round. "
                         f"Make one with: {coordinator.folder.resume_command} checkpoint.every=1"
@@ -111,3 +122,21 @@ class MixtureModule(nn.Module):
         if self.classifies:
             return (outputs.log_softmax(1) + self.shares.log()).logsumexp(-1)
         return outputs @ self.shares.to(outputs)
+
+
+def _as_trained(config: Config, transform: dict[str, Any]) -> Dataset:
+    """Data with the sizes that the model was built for, however the files read today."""
+    classes = len(transform.get("classes", ())) or None
+    if "columns" in transform:
+        shape = config.data.shape or [sum(map(width_of, transform["columns"]))]
+        labels = np.zeros(2, np.int64) if classes else np.zeros((2, 1), np.float32)
+        rows = Examples(np.zeros((2, *shape), np.float32), labels)
+        return Dataset(rows, rows, classes, transform=transform)
+    dataset = load_data(config)
+    dataset = replace(dataset, classes=classes or dataset.classes)
+    if "words" not in transform:
+        return dataset
+    size, vectors = transform["unknown"] + 1, dataset.embedding
+    rows = Examples(np.zeros((2, *dataset.shape), np.int32), dataset.train.labels[:2] * 0)
+    vectors = None if vectors is None else np.zeros((size, vectors.shape[1]), np.float32)
+    return replace(dataset, train=rows, test=rows, vocabulary=size, embedding=vectors)

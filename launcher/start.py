@@ -3,13 +3,13 @@
 import contextlib
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedrt.base.errors import InputError
 from fedrt.base.references import spell
-from fedrt.base.toml import Layer
+from fedrt.base.toml import Layer, read_toml
 from fedrt.launcher import torchrun
 from fedrt.launcher.placement import Host, place
 from fedrt.launcher.prepare import load_job, resolve
@@ -17,6 +17,7 @@ from fedrt.launcher.processes import launch
 from fedrt.launcher.restarts import MARKER, Launch
 from fedrt.launcher.settings import OPERATIONAL, under
 from fedrt.results.folder import LOCK, SECRET, RunFolder
+from fedrt.results.identity import EARLIER_RELEASE
 from fedrt.results.stored import Damaged, StoredRun
 from fedrt.results.versions import migrate_transform
 from fedrt.runtime.job import Job
@@ -43,7 +44,21 @@ def start(
     force: bool = False,
 ) -> Path:
     with torchrun.peers() as meeting:
-        return start_job(load_job(layers), meeting, on_round, resumed, force)
+        with made_earlier(resumed.path) if resumed else contextlib.nullcontext():
+            job = load_job(layers)
+        return start_job(job, meeting, on_round, resumed, force)
+
+
+@contextlib.contextmanager
+def made_earlier(folder: Path) -> Iterator[None]:
+    """What the release that made a run accepted, this one may refuse."""
+    try:
+        yield
+    except InputError as error:
+        config = folder / "config.toml"
+        if config.is_file() and read_toml(config).get("format_version") == 1:
+            raise InputError(f"{error}{EARLIER_RELEASE}") from error
+        raise
 
 
 def start_job(

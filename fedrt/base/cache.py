@@ -1,7 +1,9 @@
 """Where a host keeps what it downloads, decodes or compiles once."""
 
+import contextlib
 import errno
 import os
+import tempfile
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -25,4 +27,11 @@ def cache_folder(kind: Kind) -> Path:
 
 
 def _is_own(folder: Path) -> bool:
-    return folder.is_dir() and folder.lstat().st_uid == folder.stat().st_uid == os.geteuid()
+    """A disk may show our files under another id than ours, so a new file tells which."""
+    if not folder.is_dir() or (owner := folder.stat().st_uid) != folder.lstat().st_uid:
+        return False
+    if owner == os.geteuid():
+        return True
+    with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as probe:
+        return os.fstat(probe.fileno()).st_uid == owner
+    return False

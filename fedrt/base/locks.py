@@ -16,7 +16,7 @@ from pathlib import Path
 
 import filelock
 
-from fedrt.base.errors import InputError
+from fedrt.base.errors import InputError, RunError
 
 LEASE = ".lease"
 # All who share a disk must agree on this.
@@ -24,6 +24,8 @@ LEASE_SECONDS = 30.0
 # For work that may well take hours, such as a download.
 PATIENT_SECONDS = 24 * 3600.0
 QUIET_SECONDS = 5.0
+_checks: dict[Callable[[], None], int] = {}
+"""For each lock whose loss ends the work, a check and the process that holds it."""
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -50,6 +52,17 @@ def hold(
         heartbeat_interval=LEASE_SECONDS / 30,
         on_compromise=lost,
     )
+
+    checked = time.time()
+
+    def check() -> None:
+        nonlocal checked
+        # Only a long silence can cost a lease.
+        if time.time() - checked > LEASE_SECONDS / 2:
+            if not lease.is_lock_held_by_us:
+                raise RunError(f"Lost the lock {lease.lock_file}. Another process may be {work}.")
+            checked = time.time()
+
     with contextlib.ExitStack() as held:
         for lock in (native, lease):
             held.callback(lock.release)
@@ -62,7 +75,17 @@ def hold(
                         "Make it writable, or use another folder."
                     ) from error
             flocked = native.is_locked
+        if not repeatable:
+            _checks[check] = os.getpid()
+            held.callback(_checks.pop, check)
         yield lambda: lease.is_lock_held_by_us
+
+
+def require_held() -> None:
+    """Before a write, since a process that wakes is quicker than its lease's heartbeat."""
+    for check, process in list(_checks.items()):
+        if process == os.getpid():
+            check()
 
 
 def _take(lock: filelock.BaseFileLock, work: str, seconds: float) -> None:

@@ -48,9 +48,10 @@ def encode(
     both = [array[:, None] if array.ndim == 1 else array for array in (train, test)]
     if vocabulary := reading.vocabulary or raw.vocabulary:
         tokens = [_tokens(array, vocabulary, place) for array in both]
-        fitted = () if reading.vocabulary else ("vocabulary",)
-        return Encoded(tokens[0], tokens[1], vocabulary, fitted=fitted)
+        guessed = () if reading.vocabulary else ("vocabulary",)
+        return Encoded(tokens[0], tokens[1], vocabulary, fitted=guessed)
     notes = []
+    fitted: tuple[str, ...] = ()
     if not raw.ready and _channels_last(shape := both[0].shape[1:]):
         both = [array.transpose(0, 3, 1, 2) for array in both]
         if train.dtype.kind == "f":
@@ -86,13 +87,13 @@ def encode(
         mean, std = known.mean, known.std
         # FEMNIST is often inverted, and on the mean of a white page such a copy would not learn.
         if is_femnist and _is_dark(both[0]):
-            mean, std = MNIST_PIXELS
+            (mean, std), fitted = MNIST_PIXELS, ("mean", "std")
             notes.append(
                 f"These images are light on dark, unlike {reading.name}'s own, so their default "
                 "normalisation is MNIST's."
             )
         transform = {"mean": list(mean), "std": list(std)}
-    return Encoded(both[0], both[1], transform=transform, notes=tuple(notes))
+    return Encoded(both[0], both[1], transform=transform, notes=tuple(notes), fitted=fitted)
 
 
 def _pieces(array: Array) -> Iterator[tuple[int, Array]]:

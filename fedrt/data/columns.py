@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedrt.base.errors import InputError
+from fedrt.base.limits import memory_bytes
 from fedrt.data import gaps
 from fedrt.data.arrays import Encoded
 from fedrt.data.formats import cells
@@ -125,10 +126,11 @@ def _apply(
     plans: list[dict[str, Any]], table: Table, reading: Reading, dtype: type, place: str
 ) -> Array:
     widths = [width_of(plan) for plan in plans]
-    if np.dtype(dtype).itemsize * len(table) * sum(widths) > MAX_FEATURE_BYTES:
+    room = min(MAX_FEATURE_BYTES, memory_bytes())
+    if np.dtype(dtype).itemsize * len(table) * sum(widths) > room:
         raise InputError(
             f"{place} makes {sum(widths):,} features for each of {len(table):,} rows, more than "
-            f"{MAX_FEATURE_BYTES >> 30} GiB. Leave out columns with data.ignore."
+            f"{room / 2**30:.3g} GiB. Leave out columns with data.ignore."
         )
     features: Array = np.zeros((len(table), sum(widths)), dtype, order="F")
     for plan, end, width in zip(plans, np.cumsum(widths), widths, strict=True):

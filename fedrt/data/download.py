@@ -57,8 +57,13 @@ def _download(remote: Remote, folder: Path) -> None:
     import pooch
 
     # The checksum is that of the published bytes, so none may be unpacked on the way.
-    plain = {"Accept-Encoding": "identity"}
-    client = pooch.HTTPDownloader(chunk_size=1 << 20, timeout=TIMEOUT_SECONDS, headers=plain)
+    client = pooch.HTTPDownloader(
+        progressbar=True,
+        chunk_size=1 << 20,
+        timeout=TIMEOUT_SECONDS,
+        headers={"Accept-Encoding": "identity"},
+        hooks={"response": lambda response, **_: response.raw.headers.discard("Content-Encoding")},
+    )
     checksum = f"{_algorithm(remote)}:{remote.checksum}"
     try:
         pooch.retrieve(remote.url, checksum, remote.name, folder, downloader=client)

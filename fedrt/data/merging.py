@@ -1,5 +1,6 @@
 """Makes one dataset of several files, clients or splits, which must agree with each other."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -101,10 +102,15 @@ def _alike(tables: list[Table]) -> list[Table]:
         clash = len(set(names.values())) < len(names)
         renamed.append({n if clash else names[n]: column for n, column in table.columns.items()})
     # A column that a site left empty has no type of its own.
-    for name in {name for columns in renamed for name in columns if is_text(columns[name])}:
-        for columns in renamed:
-            if name in columns and not is_text(columns[name]) and np.isnan(columns[name]).all():
-                columns[name] = np.full(len(columns[name]), "", TEXT)
+    for name in first:
+        holders = [columns for columns in renamed if name in columns]
+        if len({is_text(columns[name]) for columns in holders}) > 1:
+            blank = [cells.gaps(columns[name], cells.NO_NUMBERS).all() for columns in holders]
+            numeric = any(not (b or is_text(c[name])) for c, b in zip(holders, blank, strict=True))
+            for columns in itertools.compress(holders, blank):
+                if numeric or not is_text(columns[name]):
+                    rows = len(columns[name])
+                    columns[name] = np.full(rows, np.nan) if numeric else np.full(rows, "", TEXT)
     return list(map(Table, renamed))
 
 

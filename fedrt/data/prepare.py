@@ -139,6 +139,11 @@ def _checked(rows: Rows, what: str) -> Rows:
 
 
 def _agreeing(train: Rows, test: Rows, reading: Reading, place: str) -> list[Rows]:
+    if unlabelled.has_only_marks(test, train, reading):
+        raise InputError(
+            f"Every test example of {place} is marked by -1 or -100 as having no label. Give a "
+            "labelled test set, or none to have one held out."
+        )
     places = f"The training part of {place}", "its test part"
     # A test set may belong to no client.
     first = replace(train, owners=None) if test.owners is None else train
@@ -148,16 +153,29 @@ def _agreeing(train: Rows, test: Rows, reading: Reading, place: str) -> list[Row
 
 
 def _labelled(parts: list[Rows], reading: Reading, notes: list[str], place: str) -> list[Rows]:
-    marks = unlabelled.marks_in([part.labels for part in parts], reading, place)
+    marks = unlabelled.marks_in(parts, reading, place)
     if not marks:
         return parts
-    why = "marked as having no label, by -1 or -100"
-    remedy = "Give labelled examples, or list the mark in data.classes if it is a class"
-    return _without(parts, [np.isin(p.labels, marks) for p in parts], why, remedy, notes, place)
+    why = "marked by -1 or -100 as having no label, unless data.classes lists the mark"
+    remedy = "Give labelled examples"
+    return _without(
+        parts,
+        [np.logical_or.reduce([p.labels == m for m in marks]) for p in parts],
+        why,
+        remedy,
+        notes,
+        place,
+    )
 
 
 def _complete(parts: list[Rows], reading: Reading, notes: list[str], place: str) -> list[Rows]:
-    tables = [part.inputs for part in parts if isinstance(part.inputs, Table)]
+    inputs = [part.inputs for part in parts]
+    tables = [own for own in inputs if isinstance(own, Table)]
+    tables += [
+        Table({"the text": x})
+        for x in inputs
+        if isinstance(x, np.ndarray) and is_text(x) and x.ndim == 1
+    ]
     if not tables:
         return parts
     why = f"missing a value in {gaps.counted(tables, list(tables[0].columns), reading)}"

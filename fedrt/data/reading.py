@@ -38,6 +38,8 @@ class Reading(Part):
     """The column, array or attribute to predict."""
     client: str | None = None
     """The column or array that says whose each example is, for `partition=natural`."""
+    names: Literal["auto", "clients"] = "auto"
+    """With `clients`, no file or sheet is taken for a split or a shard, whatever it is called."""
     min_examples: PositiveInt | None = None
     """Leaves out natural clients with fewer examples. sent140 keeps users with at least 50."""
     sheets: Several[str] | None = None

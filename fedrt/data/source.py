@@ -135,9 +135,10 @@ def choose(name: Any) -> type[Source]:
 
 
 def _find(reading: Reading, known: Known) -> Found:
+    tested = locate(Path(reading.test_path), "", Known()) if reading.test_path else []
     if reading.path:
         entries = locate(Path(reading.path), reading.name, known)
-        found = survey(entries, reading, "train" if reading.test_path else None)
+        found = survey(entries, reading, "train" if tested else None)
     elif reading.name == "digits":
         found = Found([], _digits)
     elif known.remotes:
@@ -152,9 +153,7 @@ def _find(reading: Reading, known: Known) -> Found:
         raise InputError(
             known.by_hand or "Set data.path to the file or folder that holds the data."
         )
-    if not reading.test_path:
-        return found
-    return found.tested_on(survey(locate(Path(reading.test_path), "", Known()), reading, "test"))
+    return found.tested_on(survey(tested, reading, "test")) if tested else found
 
 
 def _read(found: Found, reading: Reading, known: Known) -> Raw:

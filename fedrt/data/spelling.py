@@ -8,7 +8,8 @@ from typing import Any
 
 from fedrt.base.errors import InputError
 
-_GAP = re.compile(r"(?<=[^\W\d_])[\s._-]+(?=[^\W\d_])")
+# Between two digits, a joint is no matter of spelling.
+_JOINT = re.compile(r"(?<=[^\W\d_])[\s._-]+(?=[^\W_])|(?<=\d)[\s._-]+(?=[^\W\d_])")
 _WHOLE = re.compile(r"0*([0-9]+?)(?:\.0+)?")
 
 
@@ -35,9 +36,9 @@ def loose(name: str) -> str:
 
 
 def meaning(value: str) -> str:
-    """What `St. Mary` shares with `st mary`, and `7.0` with `07`. A sign, as in `A-`, counts."""
+    """What `St. Mary` shares with `st_mary`, and `7.0` with `07`. A sign, as in `A-`, counts."""
     plain = unicodedata.normalize("NFKC", value).casefold().strip().rstrip(".")
-    return whole[1] if (whole := _WHOLE.fullmatch(plain)) else _GAP.sub(" ", plain)
+    return whole[1] if (whole := _WHOLE.fullmatch(plain)) else _JOINT.sub("", plain)
 
 
 def require_one(what: str, found: Iterable[tuple[Iterable[str], object]], remedy: str = "") -> None:

@@ -9,12 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from fedrt.base import locks
+
 # Apostrophes before the sign count too, so that the guard can be taken off again.
 _FORMULA = re.compile(r"'*[-=+@\t\r]")
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
+    locks.require_held()
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:

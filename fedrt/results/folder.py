@@ -109,6 +109,7 @@ class RunFolder:
             file.writelines(map(to_json, records))
 
     def append(self, record: dict[str, Any]) -> None:
+        locks.require_held()
         with (self.path / "rounds.jsonl").open("ab", buffering=0) as file:
             line, length = to_json(record), file.tell()
             if file.write(line) < len(line):

@@ -8,6 +8,10 @@ Identity = dict[str, str]
 
 CODE, FILE, VALUE = "code:", "file:", "value:"
 _AT = " -> "
+EARLIER_RELEASE = (
+    " An earlier release made this run, and this one may read the same files otherwise. "
+    "CHANGELOG.md says how, and where data.classes or data.bits=16 brings the old reading back."
+)
 NAMES = {
     "data": "the data",
     "normalisation": "the normalisation of the inputs",
@@ -46,9 +50,4 @@ def differences(stored: Identity, present: Identity) -> str:
 def release_hint(stored: Identity, present: Identity) -> str:
     """A sentence for a run of format 1, which alone lacks a split's digest, if its data differs."""
     is_same = all(stored.get(key) in (None, present[key]) for key in ("data", "normalisation"))
-    if "split" in stored or is_same:
-        return ""
-    return (
-        " An earlier release made this run, and this one may read the same files otherwise: "
-        "see CHANGELOG.md."
-    )
+    return "" if "split" in stored or is_same else EARLIER_RELEASE

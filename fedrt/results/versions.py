@@ -14,6 +14,8 @@ _UNKNOWN_COSTS = {"client_flops": None, "server_flops": None}
 def first_defaults(settings: Layer) -> Layer:
     """What format 1 took for granted for these parts: later keys, and defaults that changed."""
     found: Layer = {"data.scale": "pooled", "data.text": "listed", "eval.validation": "own"}
+    # No table with a gap was read then, so filling them changes nothing.
+    found |= {"data.missing": "median", "data.names": "auto"}
     if settings.get("partition.name") in _BY_LABEL:
         found["partition.local_test"] = "by_class"
     if settings.get("devices.name", "none") != "none":
@@ -37,9 +39,10 @@ def migrate_settings(settings: Layer) -> Layer:
 
 
 def migrate_transform(transform: dict[str, Any]) -> Layer:
-    """The settings that keep a transform of format 1, which took these labels for classes."""
-    is_signed = transform.get("format_version") == 1 and transform.get("classes") == [-1, 0, 1]
-    return {"data.classes": transform["classes"]} if is_signed else {}
+    """The settings that keep a transform of format 1, which took -1 and -100 for classes."""
+    classes = transform.get("classes", []) if transform.get("format_version") == 1 else []
+    marks = {-1, -100}.intersection(classes)
+    return {"data.classes": classes} if marks and len(classes) > 2 else {}
 
 
 def migrate_record(record: dict[str, Any]) -> dict[str, Any]:

@@ -47,27 +47,32 @@ class Coordinator:
         self._traffic = pool.traffic()
         self._next_checkpoint = 0.0
 
-    def restore(self, force: bool) -> int | None:
-        """Takes up the newest whole checkpoint, if there is one, and returns its round."""
+    def restore(self, force: bool | None = None) -> int | None:
+        """Takes up the newest whole checkpoint, if any, and returns its round.
+
+        Without `force`, the caller has no such option to offer.
+        """
         round = self.checkpoints.restore(self.store)
         if round is None:
             return None
         earlier = self._presumed_identity() | self.store.recall(IDENTITY)
+        hint = release_hint(earlier, self.identity)
+        initial, saved = self.store.get(INITIAL), self.store.get(SERVER)
+        if not (initial and saved):
+            raise InputError(f"The checkpoints in {self.folder.path} lack the server's state.")
+        weights = self.worker.unpack(initial)
+        fits = weights.flat.numel() == weights.size
         if (changed := differences(earlier, self.identity)) and not force:
+            way = ", or add force=true to go on with the change" * (fits and force is not None)
             raise InputError(
                 f"Since {self.folder.path} was started, this has changed: {changed}. "
-                "Put it back, or add force=true to go on with the change."
-                + release_hint(earlier, self.identity)
+                f"Put it back{way}.{hint}"
             )
         if round > self.config.rounds:
             raise InputError(
                 f"The run has done {round} rounds already. Set rounds to at least that."
             )
-        initial, saved = self.store.get(INITIAL), self.store.get(SERVER)
-        if not (initial and saved):
-            raise InputError(f"The checkpoints in {self.folder.path} lack the server's state.")
-        weights = self.worker.unpack(initial)
-        if weights.flat.numel() != weights.size:
+        if not fits:
             raise InputError(
                 f"The checkpoints in {self.folder.path} hold {weights.flat.numel():,} weights, but "
                 f"the model now has {weights.size:,}, so the run cannot go on. Start a new one."

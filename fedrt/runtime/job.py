@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -171,20 +171,8 @@ class Job:
                 return sorted(clients[:count])
             tried *= 2
 
-    @reads.watching()
     def engine(self, device: torch.device) -> Engine:
-        config = self.config
-        return Engine(
-            config.engine,
-            self.scaled,
-            self._build,
-            config.loss,
-            config.seed,
-            device,
-            bfloat16=config.precision == "bf16",
-            test_batch=config.eval.batch_size,
-            is_built_in=lambda architecture: not is_reference(architecture or config.model.name),
-        )
+        return build_engine(self.config, self.scaled, device)
 
     @cached_property
     def identity(self) -> Identity:
@@ -217,12 +205,28 @@ class Job:
         found = {key: mark for key, mark in marks.items() if key.startswith(CODE)}
         return digest(json.dumps(found, sort_keys=True).encode()) if found else None
 
-    def _build(self, architecture: str) -> tuple[nn.Module, list[str]]:
-        model = self.config.model
-        if architecture:
-            model = models.choose(architecture)(name=architecture, init=model.init)
-        module = model.build(self.scaled)
-        return module, model.head_modules(module)
+
+@reads.watching()
+def build_engine(config: Config, dataset: Dataset, device: torch.device) -> Engine:
+    return Engine(
+        config.engine,
+        dataset,
+        partial(_build, config, dataset),
+        config.loss,
+        config.seed,
+        device,
+        bfloat16=config.precision == "bf16",
+        test_batch=config.eval.batch_size,
+        is_built_in=lambda architecture: not is_reference(architecture or config.model.name),
+    )
+
+
+def _build(config: Config, dataset: Dataset, architecture: str) -> tuple[nn.Module, list[str]]:
+    model = config.model
+    if architecture:
+        model = models.choose(architecture)(name=architecture, init=model.init)
+    module = model.build(dataset)
+    return module, model.head_modules(module)
 
 
 def _users(*names: Any) -> list[Any]:

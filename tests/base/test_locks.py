@@ -6,13 +6,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 import fedrt
 from fedrt.base import locks
-from fedrt.base.errors import InputError
+from fedrt.base.errors import InputError, RunError
 from fedrt.results.folder import RunFolder
 from fedrt.studies.shards import Shard
 from tests.support import constant_clients, until
@@ -204,3 +206,17 @@ def test_a_lock_that_cannot_be_written_is_named(tmp_path):
     refused = pytest.raises(InputError, match=f"Cannot write the lock {tmp_path}/.lock")
     with refused, RunFolder(tmp_path).lock():
         pass
+
+
+def test_a_run_that_wakes_without_its_lease_writes_nothing_more(tmp_path, train, monkeypatch):
+    # The heartbeat is too slow to be what stops it.
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 3000)
+    folder, now = tmp_path / "run", time.time
+
+    def sleep_through_a_takeover(record):
+        (folder / ".lock.lease").unlink()
+        monkeypatch.setattr(locks, "time", SimpleNamespace(time=lambda: now() + 3000))
+
+    with pytest.raises(RunError, match=r"Lost the lock .*\.lock\.lease"):
+        train(out=folder, rounds=3, checkpoint={"every": 1}, on_round=sleep_through_a_takeover)
+    assert len(fedrt.load(folder).rounds) == 1

@@ -1,4 +1,5 @@
 import functools
+import gzip
 import hashlib
 import http.server
 import io
@@ -126,6 +127,12 @@ def test_a_second_user_of_one_cache_has_folders_of_their_own(load, table, cache)
         load(table)
 
 
+def test_a_disk_may_show_our_files_under_another_id(load, table, cache, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 4321)
+    assert len(load(table).train) == 8
+    assert mode(cache / "data") == 0o700
+
+
 def test_a_decode_that_lost_its_lock_takes_it_again_to_write(load, table, cache, monkeypatch):
     leases, prepare, write = [], source.prepare, store._write
 
@@ -181,6 +188,20 @@ def test_a_set_is_downloaded_once(load, site, capsys):
     with ThreadPoolExecutor(3) as pool:
         assert [len(d.train) for d in pool.map(lambda _: load(name="toy"), range(3))] == [8] * 3
     assert capsys.readouterr().err.count("GET /toy.csv") == 1
+
+
+def test_a_file_that_its_server_calls_compressed_arrives_as_published(load, site, monkeypatch):
+    site.write_bytes(packed := gzip.compress(TABLE))
+    remote = Remote(SETS["toy"].remotes[0].url, hashlib.sha256(packed).hexdigest())
+    monkeypatch.setitem(SETS, "toy", Known(remotes=(remote,)))
+    handler = http.server.SimpleHTTPRequestHandler
+    end = handler.end_headers
+    monkeypatch.setattr(
+        handler,
+        "end_headers",
+        lambda self: (self.send_header("Content-Encoding", "gzip"), end(self)),
+    )
+    assert len(load(name="toy").train) == 8
 
 
 def test_a_publishers_md5_is_checked(load, site, monkeypatch):

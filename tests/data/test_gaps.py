@@ -84,6 +84,21 @@ def test_a_site_may_lack_all_of_a_column(load, tmp_path):
     assert "That leaves out all examples of these clients: a." in notes
 
 
+def test_a_dash_is_a_gap_among_numbers_and_a_result_beside_a_plus(load, tmp_path):
+    (tmp_path / "a.csv").write_text("n,c,y\n" + "-,-,+\n-,-,-\n" * 5)
+    (tmp_path / "b.csv").write_text("n,c,y\n" + "7,+,+\n7,-,-\n" * 5)
+    dataset = load(tmp_path)
+    assert (dataset.transform["columns"][0]["fill"], dataset.classes) == (7, 2)
+    assert len(load(tmp_path, missing="drop", ignore="n").train) == 16
+
+
+def test_an_empty_sentence_is_a_gap(read):
+    text = "text,y\n" + "it is a fine film,0\nit is a dull film,1\n,1\n"
+    assert len(read(text, text, missing="drop").train) == 2
+    with pytest.raises(InputError, match="line 4"):
+        read(text, text, missing="refuse")
+
+
 def test_a_missing_category_is_not_hashed(load, tmp_path):
     (path := tmp_path / "a.csv").write_text("c,y\n?,0\nred,1\n")
     inputs = load(path, test_path=path, text="hashed").train.inputs
@@ -166,6 +181,25 @@ def test_minus_one_beside_zero_and_one_is_asked_about(arrays):
         dataset = arrays(labels, labels, options={"classes": classes})
         assert (dataset.transform["classes"], len(dataset.train)) == (classes, 5 * len(classes))
     assert len(arrays(np.float32(labels), np.float32(labels), regression=True).train) == 15
+
+
+def test_so_is_a_site_that_writes_minus_one_for_zero(load, tmp_path):
+    (tmp_path / "a.csv").write_text("a,y\n" + "0.5,0\n1.5,1\n" * 50)
+    (tmp_path / "b.csv").write_text("a,y\n" + "0.5,-1\n1.5,1\n" * 5)
+    with pytest.raises(InputError, match="one site's way to write 0"):
+        load(tmp_path)
+
+
+def test_minus_one_among_words_is_no_label(read):
+    text = "a,y\n0.5,no\n1.5,yes\n2.5,-1\n"
+    assert read(text, text).train.labels.tolist() == [0, 1]
+
+
+def test_a_file_of_arrays_without_labels_gives_way(load, tmp_path):
+    np.savez(tmp_path / "train.npz", x=[0.0, 1.0], y=[0, 1])
+    np.savez(tmp_path / "val.npz", x=[7.0], y=[1])
+    np.savez(tmp_path / "test.npz", x=[5.0])
+    assert load(tmp_path).test.inputs.tolist() == [[7]]
 
 
 def test_hugging_face_says_that_minus_one_is_no_label(load, tmp_path):

@@ -1,5 +1,8 @@
 """Image files, against what a viewer shows."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -36,6 +39,33 @@ def test_dark_ink_lies_on_white(seen):
 
 def test_white_ink_lies_on_black(seen):
     assert (seen(np.dstack([0 * INK + 255] * 3 + [INK])) == INK).all()
+    # Its soft edges may be grey as well as half clear.
+    assert seen(np.dstack([INK] * 4))[0].tolist() == [[255, 0, 0], [64, 0, 255]]
+
+
+def test_tags_that_cannot_be_read_cost_no_picture(seen):
+    assert seen(INK, exif=b"Exif\0\0nonsense")[0].tolist() == INK.tolist()
+
+
+def test_a_deep_scan_may_have_white_as_zero(seen):
+    scan = np.array([[0, 4095]], np.uint16)
+    assert seen(scan, ".tif", tiffinfo={262: 0}).tolist() == [[[255, 0]]]
+
+
+def test_a_deep_colour_scan_is_not_left_dark(load, tmp_path):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0))
+    pixel = chunk(b"IDAT", zlib.compress(struct.pack(">x3H", 0, 1024, 3840)))
+    for kind in "ab":
+        (tmp_path / kind).mkdir()
+        (tmp_path / kind / "1.png").write_bytes(
+            b"\x89PNG\r\n\x1a\n" + header + pixel + chunk(b"IEND", b"")
+        )
+    assert load(tmp_path, test_path=tmp_path).train.inputs[0].ravel().tolist() == [0, 64, 240]
 
 
 @pytest.mark.parametrize("suffix", [".png", ".gif"])
@@ -99,3 +129,15 @@ def test_a_class_that_is_spelt_otherwise_in_the_test_folder_is_caught(load, save
         save(INK, f"{name}/1.png")
     with pytest.raises(InputError, match="'cat', but its test part has 'Cat'"):
         load(tmp_path)
+    save(INK, "train/Cat/1.png")
+    with pytest.raises(InputError, match="the folder 'Cat'"):
+        load(tmp_path / "train")
+
+
+def test_folders_of_classes_are_splits_and_folders_of_images_are_classes(load, save, tmp_path):
+    for home in ("Training Scans", "Scans to Test On", "Sample"):
+        for kind in ("train", "test tube", "car"):
+            save(INK, f"{home}/{kind}/1.png")
+    dataset = load(tmp_path)
+    assert dataset.transform["classes"] == ["car", "test tube", "train"]
+    assert (len(dataset.train), len(dataset.test)) == (3, 3)

@@ -140,3 +140,45 @@ def test_a_model_with_a_class_for_every_number_still_opens(train, tmp_path):
     np.savez(path, x=np.ones((60, 3)), y=np.tile([0, 1, 99], 20))
     with pytest.raises(InputError, match=r"does not fit the model.*CHANGELOG"):
         fedrt.load(folder).model()
+
+
+@pytest.mark.parametrize("cell", ["{}", "it is a {} film"])
+def test_a_model_opens_though_its_table_now_reads_otherwise(train, tmp_path, cell):
+    def write(*words):
+        rows = (f"{cell.format(word)},{i % 2}\n" for i, word in enumerate(words * 10))
+        (tmp_path / "a.csv").write_text("".join(["a,y\n", *rows]))
+
+    write("fine", "dull")
+    result = train(data={"path": tmp_path / "a.csv"}, rounds=1, clients=2)
+    expected = result.model().state_dict()
+    write("fine", "dull", "long", "short")
+    torch.testing.assert_close(fedrt.load(result.folder).model().state_dict(), expected)
+    with pytest.raises(InputError, match=r"changed: the data.*Put it back\.$"):
+        fedrt.resume(result.folder, rounds=2, quiet=True)
+
+
+def test_a_refusal_of_a_released_runs_data_points_to_the_changelog(released, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        source, "_digits", lambda: Raw(Rows(np.ones((9, 64)), np.ones(9, int) * 11))
+    )
+    monkeypatch.setenv("FEDRT_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(InputError, match=r"nothing to learn.*CHANGELOG\.md"):
+        fedrt.resume(released, rounds=3, quiet=True)
+
+
+def test_a_released_run_has_every_data_option_that_a_new_one_has(train, released):
+    """Otherwise a report would set the two apart."""
+    old, new = (fedrt.load(folder).config["data"] for folder in (released, train(rounds=1).folder))
+    assert old == new
+
+
+def test_a_private_run_does_not_tell_that_its_pages_are_dark(train, tmp_path):
+    np.savez(path := tmp_path / "dark.npz", x=np.zeros((40, 28, 28), np.uint8), y=np.arange(40) % 2)
+    settings = {
+        "privacy": {"name": "gaussian", "noise_multiplier": 1},
+        "rounds": 1,
+        "model": "linear",
+    }
+    with pytest.raises(InputError, match="images are dark"):
+        train(data={"name": "femnist", "path": path}, **settings)
+    assert train(data={"name": "femnist", "path": path, "mean": 0, "std": 1}, **settings).finished

@@ -57,6 +57,8 @@ def sources(dataset, split, names):
         ["Val Verde", "Dev", "York"],
         ["Licensed Care", "Citation Bay", "Readme Road", "license_office", "~west"],
         ["Test Hill", "Test Dale"],
+        ["1", "2", "10.0.0.1"],
+        ["Valley", "Test Valley", "Devon", "TESTER"],
     ],
     ids=lambda sites: sites[0],
 )
@@ -82,10 +84,18 @@ def test_no_word_in_a_name_makes_a_split(load, tmp_path_factory, words):
     ("train", "test", "spare"),
     [
         ({"Training Set.csv": None}, {"Test Set.csv": None}, ["validation.csv"]),
-        ({"mytrain.csv": None}, {"mytest.csv": None}, ["latest.csv"]),
+        ({"mytrain.csv": None}, {"mytest.csv": None}, ["latest.npz"]),
         ({"train_full.csv": None}, {"test_clean.csv": None}, []),
         ({"train.csv": None}, {"test_public.csv": None}, ["sample_submission.csv"]),
-        ({"Iris Train.csv": None}, {"Iris Test.csv": None}, ["Leeds.csv"]),
+        ({"Iris Train.csv": None}, {"Iris Test.csv": None}, ["Iris.csv"]),
+        ({"hand-training-true.data": None}, {"hand-testing.data": None}, []),
+        ({"Train Set.csv": None}, {"Second Test Run.csv": None}, []),
+        ({"train.csv": None}, {"testA.csv": None}, ["holdout.csv"]),
+        ({"train.csv": None}, {"eval.csv": None}, []),
+        ({"sat.trn": None}, {"sat.tst": None}, []),
+        ({"Training Wards/a.csv": None}, {"Held for Testing/b.csv": None}, ["Sample/"]),
+        ({"York.csv": "York", "Bath.csv": "Bath"}, {"global_test.csv": None}, []),
+        ({"a.csv": "a", "b.csv": "b"}, {"a test.csv": "a", "b test.csv": "b"}, []),
         ({"adult.data": None}, {"adult.test": None}, []),
         ({"York.csv": "York", "Bath.csv": "Bath"}, {"test.csv": None}, []),
         ({"a_train.csv": "a", "b_train.csv": "b"}, {"test.csv": None}, ["README.md"]),
@@ -121,6 +131,39 @@ def test_names_that_bear_each_other_out_are_splits(load, tmp_path, train, test, 
     unused = " ".join(note for note in dataset.notes if note.startswith("Not used"))
     assert all(name in unused for name in spare)
     assert not any(f" {name}" in unused for name in (*train, *test))
+
+
+@pytest.mark.parametrize(
+    "sites",
+    [
+        ["York_train", "York_test", "Leeds"],
+        ["Leeds train", "Leeds test", "Test Valley"],
+        ["Train", "Test Valley", "Leeds"],
+    ],
+    ids=min,
+)
+def test_splits_that_would_leave_clients_out_are_asked_about(load, tmp_path, sites):
+    fill(tmp_path, [f"{site}.csv" for site in sites])
+    with pytest.raises(InputError, match=rf"leave out {sites[2]}\.csv.*data\.names=clients"):
+        load(tmp_path)
+    assert sorted(load(tmp_path, names="clients").client_names) == sorted(sites)
+
+
+def test_a_site_that_is_named_as_the_test_set_does_not_train(load, tmp_path):
+    files = ["a.csv", "b.csv", "c.csv"]
+    dataset = load(fill(tmp_path, files), test_path=tmp_path / "c.csv")
+    assert sources(dataset, "train", files) == {"a.csv": "a", "b.csv": "b"}
+    assert sources(dataset, "test", files) == {"c.csv": None}
+    assert not any(note.startswith("Not used") for note in dataset.notes)
+
+
+def test_only_a_file_of_the_clients_sort_must_have_the_label(load, tmp_path):
+    fill(tmp_path, ["a.csv", "b.csv"])
+    (tmp_path / "notes.txt").write_text("Collected in May, by hand\n")
+    assert "Not used: notes.txt." in load(tmp_path).notes
+    (tmp_path / "c.csv").write_text("dose,outcome\n1,ill\n")
+    with pytest.raises(InputError, match=r"c\.csv"):
+        load(tmp_path)
 
 
 def test_clients_are_paired_with_a_test_folder_elsewhere(load, tmp_path):
@@ -165,10 +208,11 @@ def test_a_test_split_that_is_replaced_is_mentioned(load, tmp_path):
         ({}, {"labels": ("ill.", "well.")}, {}),
         ({"habit": "non-smoker"}, {"habit": "Non smoker"}, {}),
         ({"client": "St. Anne"}, {"client": "St Anne"}, {}),
+        ({"client": "Site 1"}, {"client": "site1"}, {}),
         ({"client": "07"}, {"client": "7"}, {}),
         ({"code": "3"}, {"code": "3.0"}, {"categorical": "code"}),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_two_spellings_are_caught_across_files(load, tmp_path, files, first, second, options):
     write(tmp_path, files[0], **first)

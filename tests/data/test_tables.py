@@ -311,8 +311,16 @@ def test_a_file_without_a_header_is_called_that(read, content, options):
         read(content, **options)
 
 
+def test_decimal_commas_do_not_pass_for_the_separator(read):
+    dataset = read("1,5;2,5;M\n0,5;3,5;B\n" * 3, columns=["a", "b", "label"])
+    assert (dataset.transform["classes"], dataset.transform["columns"][0]["mean"]) == (
+        ["B", "M"],
+        1,
+    )
+
+
 def test_names_may_be_numbers(read):
-    rows = "".join(f"{i % 3}.5,{i % 4},{i % 2}\n" for i in range(10))
+    rows = "".join(f"{i % 3}.5,{i % 4},{i % 3}\n" for i in range(10))
     assert read("2019,2020,label\n" + rows).shape == read("0,1,2\n" + rows, label=2).shape == (2,)
 
 
@@ -323,8 +331,11 @@ def test_names_may_be_numbers(read):
         (HEADLESS, [*HEADER, "more"], "6 names, but .* has 5 cells"),
         (HEADLESS, [*HEADER[:4], "site"], "a name twice"),
         ("Bern,0.5,9\n" + HEADLESS, HEADER, "line 1, has 3 cells"),
+        ("0.5\n" + HEADLESS, HEADER, "line 1, has 1 cells"),
+        (",,900,,\n" + HEADLESS, HEADER, "line 1, has no usable value in column 'Label'"),
+        (CLEAN.replace("Cost", "Price"), HEADER, "line 1, is a header with other names"),
     ],
-    ids=range(4),
+    ids=range(7),
 )
 def test_names_that_do_not_fit_are_refused(read, content, columns, message):
     with pytest.raises(InputError, match=message):

@@ -20,6 +20,7 @@ ROWS = [
     for i in range(20)
 ]
 NOTES = [["Collected by the trial's office"], ["Version", 3]]
+CODES = [["variable", "label"], ["dose", "Dose in mg"], ["count", "Visits"]]
 PLAIN = [row[2:] for row in (HEADER, *ROWS)]
 
 
@@ -67,12 +68,23 @@ def test_sheets_are_clients_or_splits(load, tmp_path):
 
 def test_workbooks_are_clients_beside_other_tables(load, tmp_path):
     save_csv(tmp_path / "St. Anne.csv", PLAIN)
-    for name, rows in (("St. Anne", PLAIN), ("St. Paul", PLAIN[:11]), ("codes", NOTES)):
+    for name, rows in (("St. Anne", PLAIN), ("St. Paul", PLAIN[:11]), ("codes", CODES)):
         book(Data=rows).save(tmp_path / f"{name}.xlsx")
     dataset = load(tmp_path)
     assert dataset.client_names == ("St. Anne", "St. Paul")
     assert np.bincount(dataset.train.owners).tolist() == [16, 8]
     assert "Not used: codes.xlsx, St. Anne.xlsx." in dataset.notes
+
+
+def test_a_copy_of_the_rows_is_no_second_client(load, tmp_path):
+    rows = [["a", "label"], *([i / 8, i % 2] for i in range(40))]
+    book(Raw=rows, Codes=CODES).save(tmp_path / "data.xlsx")
+    assert len(load(tmp_path).train) == 32
+    save_csv(tmp_path / "clean.csv", rows[:-5])
+    assert "Not used: data.xlsx." in load(tmp_path).notes
+    book(Raw=rows, Clean=rows[:-5]).save(tmp_path / "data.xlsx")
+    with pytest.raises(InputError, match=r"'Clean', largely repeats.*data\.sheets"):
+        load(tmp_path / "data.xlsx")
 
 
 def test_a_bad_workbook_is_refused_with_its_place(load, tmp_path, monkeypatch):

@@ -38,7 +38,8 @@ class _Gate:
     """Refuses what the libraries would silently rename, overwrite or follow."""
 
     def __init__(self, archive: Path, folder: Path) -> None:
-        self.archive, self.folder, self.earlier = archive, folder, set(folder.rglob("*"))
+        self.archive, self.folder = archive, folder
+        self.own: set[Path] = set()
         self.room, self.count = shutil.disk_usage(folder).free, 0
 
     def for_zip(self, zipped: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bool:
@@ -69,7 +70,8 @@ class _Gate:
                 f"{self.archive} holds more than {MAX_MEMBERS:,} files or more than fits in "
                 f"{self.folder.parent}. Unpack it yourself, or set FEDRT_CACHE to a larger disk."
             )
-        if target not in self.earlier:
+        if target in self.own or not target.exists():
+            self.own.add(target)
             return True
         if _NO_DATA.match(target.name) or _digest(content()) == _digest(target.open("rb")):
             return False

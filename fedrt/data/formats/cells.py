@@ -12,9 +12,9 @@ from fedrt.data.raw import Array, is_text
 
 # With fewer rows than this, any column can look like an identifier by chance.
 ENOUGH_ROWS = 8
-_GAPS = {"", "?", "-", "na", "n/a", "nan", "null", "#n/a", "<na>"}
+_GAPS = {"", "?", "na", "n/a", "nan", "null", "#n/a", "<na>"}
 # Among numbers, what statistics packages, databases and failed formulas write is a gap too.
-_NO_NUMBERS = _GAPS | {".", "..", "--", "–", "—", "n.a.", "\\n", "#div/0!", "#num!", "#value!"}
+NO_NUMBERS = _GAPS | {"-", ".", "..", "--", "–", "—", "n.a.", "\\n", "#div/0!", "#num!", "#value!"}
 _DECORATION = re.compile(r"^[$€£¥₹]\s*|\s*[$€£¥₹]$|(?<=^[-+])[$€£¥₹]")
 _STYLES = {
     style: re.compile(
@@ -95,7 +95,7 @@ def numbers(
     proven: set[str] = set()
     for name, column in columns.items():
         absent = np.zeros(len(column), bool)
-        if not (quick := _plain(column)) and (absent := gaps(column, _NO_NUMBERS)).any():
+        if not (quick := _plain(column)) and (absent := gaps(column, NO_NUMBERS)).any():
             quick = None if absent.all() else _plain(column[~absent])
         if quick and (not decimal or quick[1] <= {decimal}):
             found[name] = np.full(len(column), np.nan)
@@ -120,7 +120,7 @@ def numbers(
                 "Set data.decimal=point or data.decimal=comma."
             )
         values = readings.comma if styles == {"comma"} else readings.point
-        if (bad := np.isnan(values) & ~gaps(column, _NO_NUMBERS)).any():
+        if (bad := np.isnan(values) & ~gaps(column, NO_NUMBERS)).any():
             row = int(bad.argmax())
             raise InputError(
                 f"{where(row)}, has no usable value in column '{name}' ('{column[row]}'; "

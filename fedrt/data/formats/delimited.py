@@ -3,6 +3,7 @@
 import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,6 +41,15 @@ def read_cells(path: Path, key: str) -> tuple[str, Array, dict[str, Array]]:
     return header.separator, lines, stripped
 
 
+def names_in(path: Path, reading: Reading) -> set[str]:
+    """The columns of a table, or none."""
+    with open_text(path) as file, suppress(InputError):
+        return set(
+            map(loose, _header(list(itertools.islice(file, MAX_TITLE_LINES)), reading, path).names)
+        )
+    return set()
+
+
 def read(path: Path, reading: Reading) -> Raw:
     with open_text(path) as file:
         return from_lines(file, reading, path)
@@ -47,10 +57,7 @@ def read(path: Path, reading: Reading) -> Raw:
 
 def from_lines(text: Iterator[str], reading: Reading, place: object) -> Raw:
     top = list(itertools.islice(text, MAX_TITLE_LINES))
-    if reading.columns:
-        header = headers.given(top, reading.columns, place)
-    else:
-        header = headers.find(top, reading.label, place)
+    header = _header(top, reading, place)
     roles = tables.assign([name for name in header.names if name], reading, place)
     lines, columns = _columns(itertools.chain(top, text), header, place)
     if "" in columns:
@@ -69,6 +76,12 @@ def from_lines(text: Iterator[str], reading: Reading, place: object) -> Raw:
     numbers = cells.numbers(measured, header.separator, reading.decimal, where)
     words = {name: _composed(column) for name, column in columns.items() if name not in numbers}
     return tables.build(numbers | words, roles, where)
+
+
+def _header(top: list[str], reading: Reading, place: object) -> Header:
+    if reading.columns:
+        return headers.given(top, reading.columns, place)
+    return headers.find(top, reading.label, place)
 
 
 def _composed(column: Array) -> Array:

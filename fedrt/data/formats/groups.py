@@ -5,9 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fedrt.base.errors import InputError
+from fedrt.data.formats.names import Split, clients, mentions_test
 from fedrt.data.merging import merge, require_one_spelling
-from fedrt.data.raw import Raw, Rows, owned_by
+from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, owned_by
 from fedrt.data.reading import Reading
+from fedrt.data.spelling import loose, note
+
+# Two tables may share fewer rows than this by chance.
+_COINCIDENCES = 30
 
 
 def pooled(parts: Sequence[Raw], places: Sequence[object], reading: Reading) -> Raw:
@@ -18,9 +23,15 @@ def pooled(parts: Sequence[Raw], places: Sequence[object], reading: Reading) -> 
 
 
 def as_clients(
-    parts: Sequence[Raw], names: list[str], places: Sequence[object], reading: Reading, unit: str
+    parts: Sequence[Raw],
+    stems: list[str],
+    split: Split | None,
+    places: Sequence[object],
+    reading: Reading,
+    unit: str,
 ) -> Raw:
     """Parts that name their own clients keep them."""
+    names = clients(stems, split)
     if len(parts) == 1:
         return replace(parts[0], name=names[0])
     if twice := [name for name, count in Counter(names).items() if count > 1]:
@@ -36,4 +47,33 @@ def as_clients(
         raw = replace(raw, train=owned(raw.train), test=raw.test and owned(raw.test))
         return raw.noting(f"A {unit} is a client.")
 
-    return replace(pooled(list(map(named, parts, names)), places, reading), name="")
+    raw = replace(pooled(list(map(named, parts, names)), places, reading), name="")
+    doubtful = filter(mentions_test, names if not split and reading.names == "auto" else ())
+    return raw.noting(*note("These train too, as data.test_path does not name them", doubtful))
+
+
+def rows_of(*parts: Raw) -> set[int]:
+    """A hash of each distinct row of the tables."""
+    found: set[int] = set()
+    for part in parts:
+        if columns := _columns(part):
+            # NaN equals nothing, so it is spelt out.
+            cells = (columns[name].astype(TEXT).tolist() for name in sorted(columns))
+            found.update(map(hash, zip(*cells, strict=True)))
+    return found
+
+
+def repeats(part: Raw, known: set[int]) -> bool:
+    own = rows_of(part)
+    return len(own & known) >= max(_COINCIDENCES, min(len(own), len(known)) / 2)
+
+
+def are_related(first: Raw, second: Raw) -> bool:
+    """A code book, though it may have a column called label, shares no feature with the data."""
+    ours, theirs = _columns(first), _columns(second)
+    return not (ours or theirs) or not ours.keys().isdisjoint(theirs)
+
+
+def _columns(part: Raw) -> dict[str, Array]:
+    inputs = part.train.inputs
+    return {loose(n): c for n, c in inputs.columns.items()} if isinstance(inputs, Table) else {}

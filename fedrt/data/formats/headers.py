@@ -54,7 +54,8 @@ def find(top: list[str], label: str | None, place: object) -> Header:
         full = max(row.width for row in alike)
         header = next(row for row in alike if row.width * 2 > full)
     header = header._replace(names=tidy(header.names))
-    if _holds_values(header, rows, wanted):
+    is_named = bool(label) and not wanted.isdisjoint(map(loose, header.names))
+    if not is_named and _holds_values(header, rows, wanted):
         raise NoHeader(
             f"{place} seems to have no header: line {header.line} holds values "
             f"({listed([name[:20] for name in header.names], 5)}). Name its {len(header.names)} "
@@ -79,10 +80,23 @@ def given(top: list[str], names: list[str], place: object) -> Header:
         )
     if len(set(map(loose, names))) < len(names):
         raise InputError("data.columns has a name twice. Give each column its own.")
-    separator = Counter(row.separator for row in fitting).most_common(1)[0][0]
-    first = next(row for row in rows if row.separator == separator)
-    is_header = list(map(loose, tidy(first.names[: len(names)]))) == list(map(loose, names))
-    return Header(separator, first.line - (not is_header), names, len(names))
+    # Decimal commas may make as many cells as the real separator does.
+    counts = Counter(row.separator for row in fitting)
+    separator = max(counts, key=lambda mark: (counts[mark], mark != ","))
+    split = [tidy(text.split(separator)) for text in top]
+    # A title is one piece of text, alone on its line.
+    start = next(i for i, row in enumerate(split) if any(row[1:]) or cells.is_number(row[0]))
+    alike = [row for row in fitting if row.separator == separator]
+    first, second = (tidy(row.names) for row in (alike * 2)[:2])
+    if list(map(loose, first[: len(names)])) == list(map(loose, names)):
+        return Header(separator, alike[0].line, names, len(names))
+    above = [ours for ours, next_ in zip(first, second, strict=False) if cells.is_number(next_)]
+    if above and not any(cells.is_number(c) or c.lower() in cells.NO_NUMBERS for c in above):
+        raise InputError(
+            f"{place}, line {alike[0].line}, is a header with other names than data.columns. "
+            "Remove data.columns, or delete that line."
+        )
+    return Header(separator, start, names, len(names))
 
 
 def _candidates(top: list[str], place: object) -> list[Header]:

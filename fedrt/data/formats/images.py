@@ -2,8 +2,10 @@
 
 import functools
 import io
+import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -15,7 +17,7 @@ from fedrt.data.catalog import SETS, Known
 from fedrt.data.files import blame, children
 from fedrt.data.raw import TEXT, Array, Raw, Rows
 from fedrt.data.reading import Reading
-from fedrt.data.spelling import note
+from fedrt.data.spelling import note, require_one
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,7 +26,9 @@ MAX_DEPTH = 8
 DEEP = 16
 # Pillow knows these, but decodes them only through other programs, if at all.
 _FOREIGN = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF"}
-_NEARLY_WHITE = 224
+_FAINT = 80
+_PHOTOMETRIC = 262
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
 
 
 def is_image(path: Path) -> bool:
@@ -46,6 +50,10 @@ def below(folder: Path, depth: int = MAX_DEPTH) -> list[Path]:
 def read_classes(folders: list[Path], reading: Reading) -> Raw:
     groups = {folder: group for folder in folders if (group := below(folder))}
     names = np.array([unicodedata.normalize("NFC", folder.name) for folder in groups], TEXT)
+    # Single letters differ by their case, as in a set of characters.
+    spelt = [([f.name], f.parent) for f in groups if len(f.name) > 1 or f.name.isdecimal()]
+    if not reading.classes:
+        require_one("the folder", spelt, "list all classes in data.classes")
     if all(name.removeprefix("-").isdecimal() and len(name) < 10 for name in names.tolist()):
         names = names.astype(np.int64)
     labels = np.repeat(names, [len(group) for group in groups.values()])
@@ -75,10 +83,8 @@ def read(
         # Given a path, Pillow maps the file, and then garbles a TIFF that lies on its side.
         with blame(name), _open(source) as content, Image.open(content) as stored:
             films += [name] * getattr(stored, "is_animated", False)
-            image = as_seen(stored)
-            if image.mode not in ("L", "RGB"):
-                image, needed = _shallow(np.asarray(image), reading.bits or DEEP, name)
-                bits = max(bits, needed)
+            image, needed = _in_eight_bits(stored, reading.bits or DEEP, name)
+            bits = max(bits, needed)
             image = image.resize((side, side), Image.Resampling.BILINEAR) if side else image
             pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
         if index == 0:
@@ -101,18 +107,22 @@ def as_seen(image: "Image") -> "Image":
     """Upright, on its ground, and grey or RGB. Pixels of more than 8 bits stay as they are."""
     from PIL import Image, ImageOps
 
-    if image.getexif():
-        image = ImageOps.exif_transpose(image)
+    image.load()
+    # A viewer shows the pixels whatever is wrong with the tags.
+    with suppress(Exception):
+        image = ImageOps.exif_transpose(image) if image.getexif() else image
     if image.mode.startswith(("I", "F")):
         return image
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         ink = image.convert("RGBA")
-        pixels = np.asarray(ink)
-        shown = pixels[pixels[..., 3] > 0, :3]
-        # White ink would vanish on the usual white ground.
-        ground = "black" if shown.size and shown.min() >= _NEARLY_WHITE else "white"
-        image = Image.alpha_composite(Image.new("RGBA", ink.size, ground), ink)
+        image, on_black = (
+            Image.alpha_composite(Image.new("RGBA", ink.size, ground), ink).convert(mode)
+            for ground in ("white", "black")
+        )
+        # White ink would all but vanish on the usual white ground.
+        if 255 - np.asarray(image).min() < min(_FAINT, np.asarray(on_black).max()):
+            image = on_black
     return image.convert(mode)
 
 
@@ -128,13 +138,21 @@ def _suffixes() -> set[str]:
     return {end for end, kind in formats.items() if kind in Image.OPEN.keys() - _FOREIGN} | {".mpo"}
 
 
-def _shallow(pixels: Array, bits: int, name: object) -> tuple["Image", int]:
-    """The image in 8 bits, and how many it needed."""
+def _in_eight_bits(stored: "Image", bits: int, name: object) -> tuple["Image", int]:
+    """The image as it is seen, and how many bits it needs if it was stored in 16."""
     from PIL import Image
 
+    is_deep_colour = _DEEP_COLOUR.search(str(getattr(stored, "tile", [])[:1]))
+    image = as_seen(stored)
+    if image.mode in ("L", "RGB") and not is_deep_colour:
+        return image, 0
+    # Of colour, Pillow keeps only the upper byte.
+    pixels = np.asarray(image, np.uint16) << 8 if is_deep_colour else np.asarray(image)
     if pixels.dtype.kind == "f" or pixels.min() < 0 or pixels.max() >> DEEP:
         raise InputError(f"{name} has pixels of no fixed range. Save the images as .npz.")
     shallow = np.minimum(pixels >> (bits - 8), 255).astype(np.uint8)
+    # Pillow follows a TIFF's "white is zero" in 8 bits, and not in 16.
+    shallow = ~shallow if getattr(stored, "tag_v2", {}).get(_PHOTOMETRIC) == 0 else shallow
     return Image.fromarray(shallow), max(int(pixels.max()).bit_length(), 8)
 
 

@@ -60,7 +60,8 @@ def from_mapping(arrays: Mapping[str, Any], reading: Reading, place: str) -> Raw
         if inputs is None:
             raise InputError(misnamed(f"x_{split}"))
         if labels is None:
-            error = Unlabelled if spare else InputError
+            # Another array may be the labels under a strange name.
+            error = Unlabelled if spare or used >= set(arrays) else InputError
             raise error(misnamed(f"{reading.label or 'y'}_{split}"))
         if reading.client and owners is None and split == "train":
             raise InputError(misnamed(f"{reading.client}_train"))

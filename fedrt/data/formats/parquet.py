@@ -52,7 +52,8 @@ def read(path: Path, reading: Reading) -> Raw:
         marked = {
             name: own
             for name in roles.measured
-            if is_text(own := columns[name]) and (cells.gaps(own) & (own != "")).any()
+            if is_text(own := columns[name])
+            and (cells.gaps(own, cells.NO_NUMBERS) & (own != "")).any()
         }
         numbers = cells.numbers(marked, ",", reading.decimal, where)
         return tables.build(columns | numbers, roles, where)

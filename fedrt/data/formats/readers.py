@@ -1,7 +1,6 @@
 """The reader of each kind of file, and what several files of a kind are to each other."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,11 +20,13 @@ from fedrt.data.formats import (
     tff,
     workbooks,
 )
+from fedrt.data.formats.headers import NoHeader
 from fedrt.data.raw import Raw
 from fedrt.data.reading import Reading
 from fedrt.data.unlabelled import Unlabelled
 
 TABLES = {"table", "parquet", "workbook"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".xlsx", ".xls"}
 _CLIENTS = TABLES | {"npz", "hdf5"}
 _ONE_BY_ONE: dict[str, Callable[[Path, Reading], Raw]] = {
     "npz": npz.read,
@@ -57,29 +58,41 @@ def read(kinds: dict[Path, str], reading: Reading, split: names.Split | None) ->
         return replace(together(list(kinds), reading), used=tuple(kinds))
     parts = _each(kinds, reading)
     stems, raws, paths = list(map(names.stem, parts)), list(parts.values()), list(parts)
-    if sorts <= {"parquet", "hdf5"} and len(parts) > 1 and names.are_shards(stems):
+    may_be_shards = sorts <= {"parquet", "hdf5"} and len(parts) > 1 and reading.names == "auto"
+    if may_be_shards and names.are_shards(stems):
         return groups.pooled(raws, paths, reading).noting("The numbered files are pooled.")
     if sorts <= _CLIENTS:
-        return groups.as_clients(raws, names.clients(stems, split), paths, reading, "file")
+        return groups.as_clients(raws, stems, split, paths, reading, "file")
     return groups.pooled(raws, paths, reading)
 
 
 def _each(kinds: dict[Path, str], reading: Reading) -> dict[Path, Raw]:
-    others = {names.stem(path) for path in kinds if kinds[path] != "workbook"}
-    parts, faults = {}, []
+    parts: dict[Path, Raw] = {}
+    faults: dict[Path, InputError] = {}
     for path, kind in kinds.items():
         with blame(path):
             try:
-                if kind != "workbook":
-                    parts[path] = _ONE_BY_ONE[kind](path, reading)
-                elif not others:
+                if kind == "workbook":
                     parts[path] = workbooks.read(path, reading, as_clients=len(kinds) == 1)
-                elif names.stem(path) not in others:
-                    # Beside other tables, a workbook may be the source of one, or a code book.
-                    with suppress(Unlabelled):
-                        parts[path] = workbooks.read(path, reading, as_clients=False)
-            except Unlabelled as error:
-                faults.append(error)
-    if faults:
-        raise InputError(faults[0]) if parts else faults[0]
+                else:
+                    parts[path] = _ONE_BY_ONE[kind](path, reading)
+            except (NoHeader, Unlabelled) as error:
+                faults[path] = error
+    # A file without the label is a client gone wrong, unless it is of a sort for notes and lists.
+    expected = TABLE_SUFFIXES | {path.suffix.lower() for path in parts}
+    for path, fault in faults.items():
+        if not parts:
+            raise fault
+        if path.suffix.lower() in expected and kinds[path] != "workbook":
+            raise InputError(fault)
+    books = [path for path in parts if kinds[path] == "workbook"]
+    if others := {names.stem(p): raw for p, raw in parts.items() if p not in books and books}:
+        # Beside other tables, a workbook may be the source of one, or a code book.
+        first, known = next(iter(others.values())), groups.rows_of(*others.values())
+        for path in books:
+            is_copy = names.stem(path) in others or groups.repeats(parts[path], known)
+            if is_copy or not groups.are_related(parts[path], first):
+                del parts[path]
+    elif strays := [fault for path, fault in faults.items() if kinds[path] == "workbook" and books]:
+        raise InputError(strays[0])
     return {path: replace(raw, used=(*raw.used, path)) for path, raw in parts.items()}

@@ -38,7 +38,8 @@ def kind_of(path: Path) -> str:
         if head.startswith(b"PK\x03\x04"):
             return _kind_of_zip(path)
     if kind := next((kind for kind, magic in _MAGIC.items() if re.match(magic, head)), None):
-        return kind
+        # Word and Outlook use the container of Excel's older files too.
+        return "binary" if kind == "workbook" and path.suffix.lower() != ".xls" else kind
     while len(head) > _HEAD_BYTES - 256 and head[-1] > 127:
         head = head[:-4]  # A character that is cut in two would rule out its own encoding.
     text = head.decode(encoding_of(head)).strip()

@@ -10,7 +10,7 @@ from fedrt.base.cache import cache_folder
 from fedrt.base.errors import InputError
 from fedrt.data.catalog import SETS, Known
 from fedrt.data.files import children, unused
-from fedrt.data.formats import archives, images, names, published, readers
+from fedrt.data.formats import archives, delimited, images, names, published, readers
 from fedrt.data.formats.headers import NO_TABLE
 from fedrt.data.formats.names import Split
 from fedrt.data.formats.sniff import kind_of
@@ -45,7 +45,7 @@ _LAYOUTS = {
 # What tells of the data, or is an editor's copy of it.
 _ABOUT = re.compile(
     r"(readme|licen[cs]es?|citation)(\.\w+|[-_][\w-]*|[-_.]\S*\.txt)?"
-    r"|(config|dataset_infos?)\.json|.*(~|\.(md|py|sh|pdf|html|log|names|doc|ipynb|bak|orig))",
+    r"|(config|dataset_infos?)\.json|.*(~|\.(md|py|sh|pdf|html|log|names|r|ipynb|bak|orig))",
     re.IGNORECASE,
 )
 
@@ -92,7 +92,8 @@ def survey(
 
     def read() -> Raw:
         raw = found.read()
-        rest = (f"{p.relative_to(home)}{'/' * p.is_dir()}" for p in unused(entries, raw.used))
+        left = (p for p in unused(entries, raw.used) if not _is_test(p, reading))
+        rest = (f"{path.relative_to(home)}{'/' * path.is_dir()}" for path in left)
         return raw.noting(*note("Not used", rest, MAX_LISTED))
 
     return Found(found.paths, read, unused(entries, found.paths))
@@ -135,9 +136,15 @@ def _in_folder(folder: Path, reading: Reading, split: Split | None, depth: int) 
         for path in children(folder)
         if not _ABOUT.fullmatch(path.name) or (path.is_dir() and _shows_images([path]))
     ]
+    inside = [path for path in inside if not _is_test(path, reading)]
     if not inside:
         raise InputError(f"{folder} holds no data. Check the path.")
     return _find(inside, reading, split, depth - 1)
+
+
+def _is_test(path: Path, reading: Reading) -> bool:
+    """Where data.test_path lies within data.path, it must not train too."""
+    return reading.test_path is not None and path.exists() and path.samefile(reading.test_path)
 
 
 def _no_data(entries: list[Path], kinds: dict[Path, str]) -> InputError:
@@ -153,9 +160,13 @@ def _no_data(entries: list[Path], kinds: dict[Path, str]) -> InputError:
 
 def _by_split(entries: list[Path], reading: Reading, depth: int) -> Found | None:
     """The data, if the entries' names part them into training and test."""
-    sorts = {path: "folder" if path.is_dir() else path.suffix.lower() for path in entries}
-    if not (splits := names.divide({path: names.stem(path) for path in entries}, sorts)):
+    stems = {path: names.stem(path) for path in entries}
+    sorts = {path: _sort_of(path) for path in entries}
+    if reading.names == "clients":
+        stems = {path: name for path, name in stems.items() if sorts[path] == names.FOLDER}
+    if not (splits := names.divide(stems, sorts)):
         return None
+    _require_no_clients_left(splits, stems, reading)
     first = splits["train"][0]
     # Sentiment140's two files are pooled, and loose arrays are named as in an .npz.
     if first.is_file() and kind_of(first) in ("sent140", "npy"):
@@ -174,6 +185,33 @@ def _by_split(entries: list[Path], reading: Reading, depth: int) -> Found | None
     candidates = {_listed(splits[split]): reader(split) for split in held_out}
     paths = train.paths + [path for split in held_out for path in splits[split]]
     return Found(paths, lambda: first_labelled(train.read(), candidates, reading))
+
+
+def _sort_of(path: Path) -> str:
+    if path.is_dir():
+        return names.CLASS if any(map(images.is_image, children(path))) else names.FOLDER
+    return "table" if path.suffix.lower() in readers.TABLE_SUFFIXES else path.suffix.lower()
+
+
+def _require_no_clients_left(
+    splits: dict[Split, list[Path]], stems: dict[Path, str], reading: Reading
+) -> None:
+    train, held_out = splits["train"], [p for own in names.HELD_OUT for p in splits.get(own, [])]
+    if names.are_plain(*([stems[path] for path in own] for own in (train, held_out))):
+        return
+
+    def columns(path: Path) -> set[str]:
+        is_table = path.is_file() and kind_of(path) == "table"
+        return delimited.names_in(path, reading) if is_table else set()
+
+    rest = sorted(stems.keys() - {*train, *held_out})
+    rest = [path for path in rest if not names.is_whole_of(stems[path], stems[train[0]])]
+    if rest and (own := columns(train[0])) and (left := [p for p in rest if columns(p) == own]):
+        raise InputError(
+            f"In {train[0].parent}, {_listed([train[0], held_out[0]])} look like splits, which "
+            f"would leave out {_listed(left)}. If all are clients, set data.names=clients. "
+            "Otherwise put the files in folders called train and test."
+        )
 
 
 def _listed(paths: list[Path]) -> str:

@@ -16,6 +16,7 @@ from fedrt.data.unlabelled import Unlabelled
 MAX_COLUMNS = 200_000
 LABELS = ("label", "labels", "target", "class", "y", "fine_label", "character")
 _CLIENTS = ("client", "client_id", "writer_id", "character_id")
+_FILL = "Fill them in, or set data.missing=median or drop"
 _IDENTIFIER = re.compile(
     r"(?i:|#|no\.?|index|idx|row|key|unnamed: \d+|__index_level_\d+__|(.*[\W_])?(id|uuid|guid)"
     r"|id[\W_].*|(row|record|serial|case|sample)[\W_]?(no\.?|num|number)"
@@ -92,6 +93,7 @@ def build(columns: dict[str, Array], roles: Roles, where: Callable[[int], str]) 
     inputs: Array | Table
     if len(roles.features) == 1 and not roles.categorical and _are_sentences(first):
         inputs = first
+        _refuse(cells.gaps(first) & roles.refuses_gaps, roles.features[0], first, where, _FILL)
     else:
         inputs = Table(
             {name: _feature(columns[name], name, roles, where) for name in roles.features}
@@ -104,6 +106,8 @@ def targets(
 ) -> tuple[Array, Array | None]:
     labels, owners = columns[roles.label], columns[roles.client] if roles.client else None
     absent = _empty(labels) if roles.label in roles.categorical else cells.gaps(labels)
+    if is_text(labels) and roles.label not in roles.categorical and "+" not in labels:
+        absent |= labels == "-"
     if absent.all():
         raise Unlabelled(f"{where(0)}, has no value in column '{roles.label}', nor has any other.")
     _refuse(absent, roles.label, labels, where, "Give those rows a label, or drop them")
@@ -125,7 +129,7 @@ def _are_sentences(column: Array) -> bool:
 def _feature(column: Array, name: str, roles: Roles, where: Callable[[int], str]) -> Array:
     absent = cells.gaps(column)
     if roles.refuses_gaps:
-        _refuse(absent, name, column, where, "Fill them in, or set data.missing=median or drop")
+        _refuse(absent, name, column, where, _FILL)
     if absent.all() and name not in roles.categorical:
         return np.full(len(column), np.nan)
     return _checked(column, name, roles, where)
@@ -133,9 +137,11 @@ def _feature(column: Array, name: str, roles: Roles, where: Callable[[int], str]
 
 def _checked(column: Array, name: str, roles: Roles, where: Callable[[int], str]) -> Array:
     if name in roles.categorical:
-        return column.astype(TEXT)
+        whole = not is_text(column) and (np.nan_to_num(column) % 1 == 0).all()
+        return np.strings.replace(column.astype(TEXT), ".0", "") if whole else column.astype(TEXT)
     if is_text(column):
-        _require_one_spelling(column, name, where)
+        if name == roles.label or not cells.are_unique(len(set(column.tolist())), len(column)):
+            _require_one_spelling(column, name, where)
         return column
     _refuse(np.abs(column) > np.finfo(np.float32).max, name, column, where, "Mend those cells")
     return column.astype(np.float64, copy=False)

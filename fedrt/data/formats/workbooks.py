@@ -28,17 +28,23 @@ def read(path: Path, reading: Reading, as_clients: bool) -> Raw:
             faults.append(error)
     if not tables:
         raise Unlabelled(faults[0] if faults else f"{path} has only empty sheets. Check the file.")
+    if not reading.sheets:
+        largest = max(tables.values(), key=lambda raw: len(raw.train))
+        tables = {name: raw for name, raw in tables.items() if groups.are_related(raw, largest)}
     used = []
 
     def gather(split: names.Split | None, sheets: list[str]) -> Raw:
         used.extend(sheets)
         parts, places = [tables[name] for name in sheets], [_place(path, name) for name in sheets]
+        if not reading.sheets:
+            _require_distinct(parts, places)
         if as_clients:
-            return groups.as_clients(parts, names.clients(sheets, split), places, reading, "sheet")
+            return groups.as_clients(parts, sheets, split, places, reading, "sheet")
         notes = note(f"Sheets of {path.name} that are pooled", sheets if sheets[1:] else ())
         return groups.pooled(parts, places, reading).noting(*notes)
 
-    splits = names.divide({name: name for name in tables}, dict.fromkeys(tables, "sheet"))
+    stems = {name: name for name in tables if reading.names == "auto"}
+    splits = names.divide(stems, dict.fromkeys(tables, "sheet"))
     held_out = {
         f"Sheet {listed(splits[split])}": partial(gather, split, splits[split])
         for split in names.HELD_OUT
@@ -47,6 +53,17 @@ def read(path: Path, reading: Reading, as_clients: bool) -> Raw:
     train = gather("train", splits["train"]) if splits else gather(None, list(tables))
     raw = first_labelled(train, held_out, reading)
     return raw.noting(*note(f"Sheets of {path.name} not used", (n for n in every if n not in used)))
+
+
+def _require_distinct(parts: list[Raw], places: list[str]) -> None:
+    known: set[int] = set()
+    for earlier, part, place in zip(parts, parts[1:], places[1:], strict=False):
+        known |= groups.rows_of(earlier)
+        if groups.repeats(part, known):
+            raise InputError(
+                f"{place}, largely repeats the rows of an earlier sheet. Name the sheets to read "
+                "in data.sheets."
+            )
 
 
 def _place(path: Path, sheet: str) -> str:
