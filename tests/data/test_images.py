@@ -141,3 +141,17 @@ def test_folders_of_classes_are_splits_and_folders_of_images_are_classes(load, s
     dataset = load(tmp_path)
     assert dataset.transform["classes"] == ["car", "test tube", "train"]
     assert (len(dataset.train), len(dataset.test)) == (3, 3)
+
+
+def test_several_test_folders_are_pooled(load, save, tmp_path):
+    for name in (
+        "Training/a",
+        "Training/b",
+        "PublicTest/a",
+        "PublicTest/b",
+        "PrivateTest/a",
+        "PrivateTest/b",
+    ):
+        save(INK, f"{name}/1.png")
+    dataset = load(tmp_path)
+    assert (dataset.transform["classes"], dataset.test.labels.tolist()) == (["a", "b"], [0, 1] * 2)

@@ -55,7 +55,7 @@ def sources(dataset, split, names):
         ["Test Clinic", "Training Clinic", "York"],
         ["test_valley", "training_wing", "york"],
         ["Val Verde", "Dev", "York"],
-        ["Licensed Care", "Citation Bay", "Readme Road", "license_office", "~west"],
+        ["Licensed Care", "Citation Bay", "Readme Road", "license_office", "Citation", "~west"],
         ["Test Hill", "Test Dale"],
         ["1", "2", "10.0.0.1"],
         ["Valley", "Test Valley", "Devon", "TESTER"],

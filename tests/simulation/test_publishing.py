@@ -241,7 +241,7 @@ def test_a_public_list_of_classes_covers_a_rare_one(train, tmp_path):
     settings = table(tmp_path, "7,north,5")
     settings["data"] |= {"classes": [5, 1, 0, 9]}
     result = train(**settings)
-    assert result.transform["classes"] == ["5", "1", "0", "9"]
+    assert result.transform["classes"] == [5, 1, 0, 9]
     assert result.clients[0]["class_counts"] == [8, 0, 0, 0]
 
 

@@ -133,4 +133,4 @@ def _holds_values(header: Header, rows: list[Header], labels: set[str]) -> bool:
         return False
     # Names may be numbers, as years are, and a column called y may hold y and n.
     others = (i for i, name in enumerate(header.names) if name and i not in named)
-    return any(cells.is_number(header.names[i]) or recurs(i) for i in others)
+    return any(cells.is_number(header.names[i]) or (not named and recurs(i)) for i in others)

@@ -44,6 +44,7 @@ class _Mention(NamedTuple):
 
     split: Split
     before: str
+    word: str
     after: str
 
     @property
@@ -52,8 +53,9 @@ class _Mention(NamedTuple):
 
     @property
     def is_word(self) -> bool:
-        """Unlike the end of `latest`."""
-        return not self.before[-1:].isalpha()
+        """As in `PublicTest`, and unlike the end of `latest`."""
+        last = self.before[-1:]
+        return not last.isalpha() or (last.islower() and self.word[0].isupper())
 
     @property
     def is_bare(self) -> bool:
@@ -179,7 +181,7 @@ def are_shards(names: Sequence[str]) -> bool:
 
 def _mentions(name: str) -> list[_Mention]:
     return [
-        _Mention(cast(Split, match.lastgroup), name[: match.start()], name[match.end() :])
+        _Mention(cast(Split, match.lastgroup), name[: match.start()], match[0], name[match.end() :])
         for match in _WORD.finditer(name)
     ]
 

@@ -10,7 +10,7 @@ from fedrt.base.cache import cache_folder
 from fedrt.base.errors import InputError
 from fedrt.data.catalog import SETS, Known
 from fedrt.data.files import children, unused
-from fedrt.data.formats import archives, delimited, images, names, published, readers
+from fedrt.data.formats import archives, delimited, groups, images, names, published, readers
 from fedrt.data.formats.headers import NO_TABLE
 from fedrt.data.formats.names import Split
 from fedrt.data.formats.sniff import kind_of
@@ -44,7 +44,7 @@ _LAYOUTS = {
 }
 # What tells of the data, or is an editor's copy of it.
 _ABOUT = re.compile(
-    r"(readme|licen[cs]es?|citation)(\.\w+|[-_][\w-]*|[-_.]\S*\.txt)?"
+    r"readme\.\w+|(readme|licen[cs]es?|citation)([-_][\w-]*|(\b\S*|_\S*)\.(txt|rst|cff|bib))?"
     r"|(config|dataset_infos?)\.json|.*(~|\.(md|py|sh|pdf|html|log|names|r|ipynb|bak|orig))",
     re.IGNORECASE,
 )
@@ -176,15 +176,24 @@ def _by_split(entries: list[Path], reading: Reading, depth: int) -> Found | None
         raise InputError(f"{first.parent / min(absent)} is missing. Unpack CIFAR-10 again.")
     if len({"emnist_digitsonly" in path.name for path in splits["train"]}) > 1:
         raise InputError(f"{first.parent} holds FEMNIST with and without letters. Move one away.")
-    train = _find(splits["train"], reading, "train", depth)
+    train = _of_split(splits["train"], reading, "train", depth)
 
     def reader(split: Split) -> Callable[[], Raw]:
-        return lambda: _find(splits[split], reading, split, depth).read()
+        return lambda: _of_split(splits[split], reading, split, depth).read()
 
     held_out = [split for split in names.HELD_OUT if split in splits]
     candidates = {_listed(splits[split]): reader(split) for split in held_out}
     paths = train.paths + [path for split in held_out for path in splits[split]]
     return Found(paths, lambda: first_labelled(train.read(), candidates, reading))
+
+
+def _of_split(entries: list[Path], reading: Reading, split: Split, depth: int) -> Found:
+    """Several folders of one split are its parts, and not its classes."""
+    if len(entries) == 1 or not all(path.is_dir() for path in entries):
+        return _find(entries, reading, split, depth)
+    parts = [_find([folder], reading, split, depth) for folder in entries]
+    paths = [path for part in parts for path in part.paths]
+    return Found(paths, lambda: groups.pooled([part.read() for part in parts], entries, reading))
 
 
 def _sort_of(path: Path) -> str:
