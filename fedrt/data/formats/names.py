@@ -120,7 +120,9 @@ def divide(stems: Mapping[Key, str], sorts: Mapping[Key, str]) -> dict[Split, li
     if "train" in found:
         # `Test Clinic` and `Training Clinic` bear each other out, but not beside `Leeds`.
         is_sure = not has_peers or any(
-            m.is_bare or sorts[key] == FOLDER or (is_paired(m) and (m.is_tag or m.before != ""))
+            m.is_bare
+            or sorts[key] == FOLDER
+            or (is_paired(m) and (m.is_tag or not _subject(m.after)))
             for key, m in marked.items()
         )
         return found if is_sure and len(found) > 1 else {}
@@ -153,8 +155,8 @@ def are_plain(train: Sequence[str], held_out: Sequence[str]) -> bool:
 
 def is_whole_of(name: str, part: str) -> bool:
     """As `iris` or `iris_full` is of `iris_train`."""
-    words = set(_subject(name).split())
-    return any(words & set(_subject(mention.rest).split()) for mention in _mentions(part))
+    whole = meaning(re.sub(r"(?i)[-_. ](all|full)$", "", name))
+    return any(whole == meaning(mention.rest) for mention in _mentions(part))
 
 
 def mentions_test(name: str) -> bool:
