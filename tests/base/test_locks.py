@@ -21,7 +21,9 @@ from tests.support import constant_clients, until
 
 LEASE_SECONDS = 1.5
 HOLDER = f"""
-import fcntl, os, pathlib, socket, sys
+import fcntl, os, pathlib, socket, sys, warnings
+
+warnings.simplefilter("ignore", DeprecationWarning)
 
 path, code, node, repeatable = sys.argv[1:]
 
