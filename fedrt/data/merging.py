@@ -39,7 +39,7 @@ def with_test(train: Raw, test: Raw) -> Raw:
     return replace(_together(train, [train, test]), test=rows).noting(*notes)
 
 
-def aligned(parts: Sequence[Rows], places: Sequence[object]) -> list[Rows]:
+def _aligned(parts: Sequence[Rows], places: Sequence[object]) -> list[Rows]:
     """The parts with one name and one type for each column. Parts that differ more are refused."""
     tables = [part.inputs for part in parts if isinstance(part.inputs, Table)]
     if len(tables) == len(parts):
@@ -58,8 +58,9 @@ def aligned(parts: Sequence[Rows], places: Sequence[object]) -> list[Rows]:
     return list(parts)
 
 
-def require_one_spelling(parts: Sequence[Rows], places: Sequence[object], reading: Reading) -> None:
-    parts = aligned(parts, places)
+def agreeing(parts: Sequence[Rows], places: Sequence[object], reading: Reading) -> list[Rows]:
+    """The parts, aligned. Labels, clients or categories that they spell two ways are refused."""
+    parts = _aligned(parts, places)
 
     def check(what: str, arrays: Sequence[Any], remedy: str = "", is_feature: bool = False) -> None:
         found = [
@@ -82,6 +83,7 @@ def require_one_spelling(parts: Sequence[Rows], places: Sequence[object], readin
     tables = [part.inputs for part in parts if isinstance(part.inputs, Table)]
     for name in tables[0].columns if tables else ():
         check(f"in column '{name}'", [table.columns[name] for table in tables], is_feature=True)
+    return parts
 
 
 def _together(first: Raw, parts: Sequence[Raw]) -> Raw:
@@ -118,7 +120,7 @@ def _join(parts: Sequence[Rows], places: Sequence[object]) -> Rows:
     filled = [(part, place) for part, place in zip(parts, places, strict=True) if len(part)]
     if len(filled) < 2:
         return filled[0][0] if filled else parts[0]
-    parts = aligned(*zip(*filled, strict=True))
+    parts = _aligned(*zip(*filled, strict=True))
     for part, place in filled:
         if len(part.inputs) != len(part):
             raise InputError(

@@ -156,8 +156,7 @@ def _agreeing(train: Rows, test: Rows, reading: Reading, place: str) -> list[Row
     places = f"The training part of {place}", "its test part"
     # A test set may belong to no client.
     first = replace(train, owners=None) if test.owners is None else train
-    first, test = merging.aligned([first, test], places)
-    merging.require_one_spelling([first, test], places, reading)
+    first, test = merging.agreeing([first, test], places, reading)
     return [replace(first, owners=train.owners), test]
 
 

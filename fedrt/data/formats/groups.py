@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fedrt.base.errors import InputError
 from fedrt.data.formats.names import Split, clients, mentions_test
-from fedrt.data.merging import merge, require_one_spelling
+from fedrt.data.merging import agreeing, merge
 from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, owned_by
 from fedrt.data.reading import Reading
 from fedrt.data.spelling import loose, note
@@ -18,7 +18,7 @@ _COINCIDENCES = 30
 def pooled(parts: Sequence[Raw], places: Sequence[object], reading: Reading) -> Raw:
     filled = {place: p.train for p, place in zip(parts, places, strict=True) if len(p.train)}
     if len(filled) > 1:
-        require_one_spelling(list(filled.values()), list(filled), reading)
+        agreeing(list(filled.values()), list(filled), reading)
     return merge(parts, places)
 
 

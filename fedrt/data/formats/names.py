@@ -159,6 +159,10 @@ def is_whole_of(name: str, part: str) -> bool:
     return any(whole == meaning(mention.rest) for mention in _mentions(part))
 
 
+def mentions_split(name: str) -> bool:
+    return bool(_mentions(name))
+
+
 def mentions_test(name: str) -> bool:
     return any(mention.is_word and mention.split != "train" for mention in _mentions(name))
 

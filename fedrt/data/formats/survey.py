@@ -161,6 +161,9 @@ def _no_data(entries: list[Path], kinds: dict[Path, str]) -> InputError:
 def _by_split(entries: list[Path], reading: Reading, depth: int) -> Found | None:
     """The data, if the entries' names part them into training and test."""
     stems = {path: names.stem(path) for path in entries}
+    # Telling the sorts apart lists every folder, even when the data is cached.
+    if not any(map(names.mentions_split, stems.values())):
+        return None
     sorts = {path: _sort_of(path) for path in entries}
     if reading.names == "clients":
         stems = {path: name for path, name in stems.items() if sorts[path] == names.FOLDER}

@@ -93,7 +93,8 @@ def build(columns: dict[str, Array], roles: Roles, where: Callable[[int], str]) 
     inputs: Array | Table
     if len(roles.features) == 1 and not roles.categorical and _are_sentences(first):
         inputs = first
-        _refuse(cells.gaps(first) & roles.refuses_gaps, roles.features[0], first, where, _FILL)
+        if roles.refuses_gaps:
+            _refuse(cells.gaps(first), roles.features[0], first, where, _FILL)
     else:
         inputs = Table(
             {name: _feature(columns[name], name, roles, where) for name in roles.features}
