@@ -38,7 +38,7 @@ class PACFL(FedAvg):
 
     @property
     def needs(self) -> set[str]:
-        return {"numbers", "classes"} if self.signature == "per_class" else {"numbers"}
+        return {"numbers", "labels"} if self.signature == "per_class" else {"numbers"}
 
     def setup(self, fed: Federation) -> None:
         from scipy.cluster.hierarchy import fcluster, linkage

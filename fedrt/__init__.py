@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from fedrt.studies.reporting import Report as Report
     from fedrt.studies.reporting import report as report
     from fedrt.studies.running import sweep as sweep
+    from fedrt.tasks.task import Task as Task
 
 __version__ = "0.1.0"
 
@@ -50,6 +51,7 @@ _EXPORTS = {
     "studies.advice": ["advise"],
     "studies.reporting": ["Report", "report"],
     "studies.running": ["sweep"],
+    "tasks.task": ["Task"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

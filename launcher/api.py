@@ -25,7 +25,8 @@ def run(
     """Trains, as `fedrt run` does.
 
     `source` is a preset or a TOML file. A setting is `rounds=10`, `local={"lr": 0.1}` or
-    `**{"local.lr": 0.1}`. `algorithm`, `model`, `data` and `loss` also take Python objects.
+    `**{"local.lr": 0.1}`. `algorithm`, `model`, `data`, `task`, `loss` and `eval.metrics` also
+    take Python objects.
     `on_round` is called with each round's record, in this process (under torchrun, on rank 0).
     """
     with torchrun.together():
@@ -55,9 +56,9 @@ def load(folder: str | Path, /, **settings: Any) -> Result:
 def as_layer(settings: dict[str, Any]) -> Layer:
     layer = Layer()
     for key, value in settings.items():
-        if key == "algorithm" and isinstance(value, Part):
+        if key in ("algorithm", "task") and isinstance(value, Part):
             options = {name: getattr(value, name) for name in value.model_fields_set - {"name"}}
-            layer |= {"algorithm": type(value)} | {f"algorithm.{k}": v for k, v in options.items()}
+            layer |= {key: type(value)} | {f"{key}.{k}": v for k, v in options.items()}
         elif key in SECTIONS and isinstance(value, dict) and "x_train" not in value:
             layer |= {f"{key}.{option}": own for option, own in value.items()}
         elif isinstance(value, dict) and key not in SECTIONS and "." not in key:
@@ -69,4 +70,5 @@ def as_layer(settings: dict[str, Any]) -> Layer:
 
 def objects_in(layer: Layer) -> Layer:
     named = {key.removesuffix(".name"): value for key, value in layer.items()}
-    return {k: v for k, v in named.items() if k in (*PARTS, "loss") and not isinstance(v, str)}
+    keys = (*PARTS, "loss", "eval.metrics")
+    return {key: own for key, own in named.items() if key in keys and not isinstance(own, str)}

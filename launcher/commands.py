@@ -48,9 +48,9 @@ def partition_command(words: list[str]) -> None:
     source, layer = parse_words(words)
     plot, save = layer.pop("plot", None), layer.pop("save", None)
     job = load_job([read_source(source) if source else {}, layer])
-    print(*job.dataset.notes, report.describe(job.partition, job.dataset), sep="\n")
+    print(*job.dataset.notes, report.describe(job.partition, job.labelled), sep="\n")
     if plot:
-        report.draw(job.partition, job.dataset, Path(plot))
+        report.draw(job.partition, job.labelled, Path(plot))
         print(f"Drew {plot}")
     if save:
         report.save(job.partition, job.dataset, Path(save))

@@ -9,7 +9,8 @@ from fedrt.simulation.compression import Code
 
 ASKED_CLIENTS = 10_000
 LACKS = {
-    "classes": "class labels, and these are regression targets. Choose another",
+    "labels": "a class for each example, and these targets are none. Choose another",
+    "classes": "an output for each class, as task=classes has. Choose another",
     "numbers": "numeric inputs, and these are tokens. Choose another",
     "validation": "validation data. Set partition.validation=0.2, with clients of two examples "
     "or more",
@@ -23,7 +24,7 @@ def check(job: Job) -> None:
     needs = {
         spell(config.algorithm.name): config.algorithm.needs,
         "eval.convergence": {"validation"} if config.eval.convergence else set(),
-        "attack=label_flip": {"classes"} if isinstance(config.attack, LabelFlip) else set(),
+        "attack=label_flip": {"labels"} if isinstance(config.attack, LabelFlip) else set(),
     }
     for who, own in needs.items():
         for need in sorted(own):
@@ -34,8 +35,10 @@ def check(job: Job) -> None:
 
 def offers(job: Job, need: str) -> bool:
     match need:
-        case "classes":
+        case "labels":
             return job.dataset.classes is not None
+        case "classes":
+            return job.task.kind == "classes"
         case "numbers":
             return job.dataset.vocabulary is None
         case "validation":

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from fedrt import data, models, partitions, simulation
+from fedrt import data, models, partitions, simulation, tasks
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.options import Options, Part
 from fedrt.base.references import is_reference, spell
 from fedrt.base.toml import Layer
 from fedrt.launcher import methods
 from fedrt.launcher.settings import Word
-from fedrt.results.versions import FORMAT_VERSION, migrate_settings
+from fedrt.results.versions import FORMAT_VERSION, RENAMED, migrate_settings
 from fedrt.runtime.config import Config
 
 T = TypeVar("T", bound=Options)
@@ -27,6 +27,7 @@ CHOOSERS: dict[str, Callable[[Any], type[Part]]] = {
     "algorithm": methods.choose,
     "data": data.choose,
     "model": models.choose,
+    "task": tasks.choose,
     "partition": partitions.choose,
     **{key: functools.partial(simulation.choose, key) for key in simulation.KINDS},
 }
@@ -51,7 +52,7 @@ def configure(layers: Sequence[Layer], model: str = "mlp", partition: str = "iid
         expanded += [migrate_settings(_canonical(layer)), _canonical(_for_method(layer, method))]
     source = "file" if "data.path" in chosen else "digits"
     names = {"algorithm": "fedavg", "data": source, "model": model, "partition": partition}
-    names |= {key: next(iter(kinds)) for key, kinds in simulation.KINDS.items()}
+    names |= {"task": "auto"} | {key: next(iter(kinds)) for key, kinds in simulation.KINDS.items()}
     settings = {f"{part}.name": name for part, name in names.items()} | _merge(expanded)
     if isinstance(version := settings.get("format_version"), int) and version > FORMAT_VERSION:
         raise InputError(f"This configuration has format {version}. Upgrade fedrt to read it.")
@@ -107,6 +108,7 @@ def _canonical(layer: Mapping[str, Any]) -> Layer:
                 raise InputError(f"'{section}' takes options, such as {section}.{example}=VALUE.")
             dot, option = ".", "name"
         key = f"{section}{dot}{'name' if option.lower() == 'name' else option}"
+        key = RENAMED.get(key.lower(), key)
         if key.endswith(".name") or key == "loss":
             if isinstance(value, int | float | list):
                 hint = " For natural clients, give examples as (input, label, client)."

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pydantic.fields import FieldInfo
 
-from fedrt import data, models, partitions, simulation
+from fedrt import data, models, partitions, simulation, tasks
 from fedrt.base.errors import unknown
 from fedrt.base.options import Options, Part
 from fedrt.launcher import methods
@@ -93,6 +93,7 @@ TOPICS: dict[str, Callable[[], Iterator[str]]] = {
     "methods": _methods,
     "data": lambda: _parts("data", data.NAMES, data.choose),
     "models": lambda: _parts("model", models.NAMES, models.choose),
+    "tasks": lambda: _parts("task", tasks.NAMES, tasks.choose),
     "partitions": lambda: _parts("partition", partitions.NAMES, partitions.choose),
     "simulation": _simulation,
     "presets": _presets,

@@ -3,19 +3,23 @@
 import os
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from fedrt import models, partitions
-from fedrt.base.references import forget_edited
+from fedrt.base.references import forget_edited, spell
+from fedrt.base.streams import seeded
 from fedrt.base.toml import Layer
 from fedrt.engine.choice import choose, choose_test_batch
+from fedrt.engine.engine import Engine
 from fedrt.launcher import compatibility, protection
 from fedrt.launcher.configure import configure
 from fedrt.launcher.settings import under
 from fedrt.plugin.weights import Weights
 from fedrt.results.tensorboard import require_tensorboard
+from fedrt.runtime.building import TRIAL_EXAMPLES, load_task
 from fedrt.runtime.driver import blame
-from fedrt.runtime.job import Job, load_data
+from fedrt.runtime.job import Job
 from fedrt.runtime.placement import Placement
 from fedrt.simulation.privacy import Gaussian
 
@@ -29,12 +33,12 @@ def load_job(layers: Sequence[Layer]) -> Job:
         for layer in layers
     ]
     config = configure(early)
-    dataset = load_data(config)
+    task, dataset = load_task(config)
     private = isinstance(config.privacy, Gaussian)
     if private and (blind := protection.blind_defaults(config.data, dataset)):
-        layers, dataset = [blind, *layers], load_data(configure([blind, *early]))
+        layers, (task, dataset) = [blind, *layers], load_task(configure([blind, *early]))
     config = configure(layers, models.default_name(dataset), partitions.default_name(dataset))
-    return Job.load(config, dataset)
+    return Job.load(config, (task, dataset))
 
 
 def resolve(job: Job, placement: Placement) -> Job:
@@ -50,6 +54,7 @@ def resolve(job: Job, placement: Placement) -> Job:
     architecture = engine.architecture("")
     with blame(0):
         config.algorithm.check(Weights.of(architecture.module, architecture.layout))
+    said = _check_task(job, engine)
     device = torch.device(placement.seats[-1].device).type
     threads = min(placement.threads, _thread_limit() or placement.threads)
     rows = min(config.local.batch_size, max(len(job.dataset.train) // clients, 1))
@@ -69,7 +74,20 @@ def resolve(job: Job, placement: Placement) -> Job:
     if job.privacy:
         pinned["privacy"] = job.privacy.settled(job.cohort, job.population, config.rounds)
         notes += _privacy_notes(job)
-    return job.settled(config.model_copy(update=pinned), notes)
+    return job.settled(config.model_copy(update=pinned), [said, *notes])
+
+
+def _check_task(job: Job, engine: Engine) -> str:
+    """Tries the metrics, so that none fails only after a round. Returns a note on the task."""
+    architecture, judge = engine.architecture(""), engine.judge
+    model = Weights.of(architecture.module, architecture.layout)
+    rows = np.arange(min(len(job.dataset.train), TRIAL_EXAMPLES))
+    with blame(0), seeded("probe"):
+        judge.verdict(engine.tally(model, engine.training_data, rows))
+    task = spell(job.task.name).rpartition(":")[2]
+    loss = engine.loss.criterion.name.rpartition(":")[2]
+    scores = ", ".join(judge.scorer.described) or "it"
+    return f"The task is {task}, with the loss {loss}, and is judged by {scores}."
 
 
 def _privacy_notes(job: Job) -> list[str]:

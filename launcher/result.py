@@ -18,20 +18,24 @@ from fedrt.base.references import forget_edited
 from fedrt.base.toml import Layer
 from fedrt.data import Dataset, Examples
 from fedrt.data.columns import width_of
+from fedrt.engine.judge import in_own_units
 from fedrt.launcher.configure import configure
 from fedrt.launcher.prepare import load_job
 from fedrt.launcher.start import made_earlier, saved_layers
+from fedrt.plugin.device import Predictions
 from fedrt.plugin.weights import Weights
 from fedrt.results.folder import RunFolder
 from fedrt.results.stored import StoredRun
+from fedrt.runtime.building import build_model, load_task
 from fedrt.runtime.config import Config
 from fedrt.runtime.coordinator import Coordinator
-from fedrt.runtime.job import Job, build_engine, load_data
+from fedrt.runtime.job import Job
 from fedrt.runtime.ledger import Ledger
 from fedrt.runtime.placement import repeatable
 from fedrt.runtime.pool import Pool
 from fedrt.runtime.store import Store
 from fedrt.runtime.worker import Worker
+from fedrt.tasks import Task
 
 CPU = torch.device("cpu")
 MAX_NAMED = 30
@@ -51,7 +55,7 @@ class Result(StoredRun):
         config = configure(saved_layers(self.folder, self.changes))
         with made_earlier(self.folder):
             dataset = _as_trained(config, self.transform)
-        module = build_engine(config, dataset, CPU).architecture("").module
+        module = build_model(config, replace(dataset, width=self.summary["outputs"]))
         path = self.folder / "model.safetensors"
         try:
             module.load_state_dict(safetensors.torch.load_file(path))
@@ -64,26 +68,54 @@ class Result(StoredRun):
         return module.eval()
 
     def personal_model(self, client: int | str) -> nn.Module:
-        """The model behind a client's accuracy, fine-tuning included, from the last checkpoint.
+        """The model behind a client's scores, fine-tuning included, from the last checkpoint.
 
         `client` is its number, or the name that the data gives it.
         """
-        if isinstance(client, str):
-            numbers = {row["name"]: row["client"] for row in self.clients}
-            if client not in numbers:
-                raise unknown("client", client, list(numbers)[:MAX_NAMED])
-            client = int(numbers[client])
-        if not 0 <= client < self._job.partition.clients:
-            raise InputError(
-                f"The clients are 0 to {self._job.partition.clients - 1}, not {client}."
-            )
         with self._restored() as coordinator:
-            model, engine = coordinator.evaluator.export(client), coordinator.worker.engine
+            model = coordinator.evaluator.export(self._number(client))
+            engine = coordinator.worker.engine
         members = [model] if isinstance(model, Weights) else model.members
         modules = [engine.architecture(own.architecture).instantiate(own) for own in members]
         if isinstance(model, Weights):
             return modules[0].eval()
-        return MixtureModule(modules, model.shares, self._job.dataset.classes is not None).eval()
+        return MixtureModule(modules, model.shares, self._job.task).eval()
+
+    def predictions(self, client: int | str | None = None) -> Predictions:
+        """The global model on the test set, or a client's model on its own test examples."""
+        job = self._job
+        if client is None:
+            if job.identity["data"] != self.summary["identity"]["data"]:
+                raise InputError(
+                    f"The data has changed since {self.folder} was trained, so this is not its "
+                    "test set. Put the data back, or use predict(rows)."
+                )
+            with repeatable(CPU, job.config):
+                engine = job.engine(CPU)
+                model = Weights.of(self.model(), engine.architecture("").layout)
+                found = engine.predict(model, engine.test_data, job.test_rows)
+        else:
+            with self._restored() as coordinator:
+                engine, number = coordinator.worker.engine, self._number(client)
+                rows = job.partition.rows(number, "test")
+                found = engine.predict(coordinator.evaluator.export(number), engine.test_data, rows)
+        outputs, labels = (
+            in_own_units(v, job.dataset.transform) for v in (found.logits, found.labels)
+        )
+        labels = labels.reshape(outputs.shape) if job.task.kind == "values" else labels
+        return replace(found, logits=outputs, labels=labels)
+
+    def _number(self, client: int | str) -> int:
+        if isinstance(client, str):
+            numbers = {row["name"]: row["client"] for row in self.clients}
+            if client not in numbers:
+                raise unknown("client", client, list(numbers)[:MAX_NAMED])
+            return int(numbers[client])
+        if not 0 <= client < self._job.partition.clients:
+            raise InputError(
+                f"The clients are 0 to {self._job.partition.clients - 1}, not {client}."
+            )
+        return client
 
     @cached_property
     def _job(self) -> Job:
@@ -108,20 +140,18 @@ class Result(StoredRun):
 
 
 class MixtureModule(nn.Module):
-    """Gives the log of the mixed class probabilities or, for regression, the mixed outputs."""
+    """Gives logits of the mixed probabilities, or the mixed outputs where they are no logits."""
 
     shares: Tensor
 
-    def __init__(self, members: list[nn.Module], shares: list[float], classifies: bool) -> None:
+    def __init__(self, members: list[nn.Module], shares: list[float], task: Task) -> None:
         super().__init__()
-        self.members, self.classifies = nn.ModuleList(members), classifies
+        self.members, self.task = nn.ModuleList(members), task
         self.register_buffer("shares", torch.tensor(shares))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = torch.stack([member(inputs) for member in self.members], dim=-1)
-        if self.classifies:
-            return (outputs.log_softmax(1) + self.shares.log()).logsumexp(-1)
-        return outputs @ self.shares.to(outputs)
+        outputs = [member(inputs) for member in self.members]
+        return self.task.mix(outputs, self.shares.to(outputs[0]))
 
 
 def _as_trained(config: Config, transform: dict[str, Any]) -> Dataset:
@@ -132,7 +162,7 @@ def _as_trained(config: Config, transform: dict[str, Any]) -> Dataset:
         labels = np.zeros(2, np.int64) if classes else np.zeros((2, 1), np.float32)
         rows = Examples(np.zeros((2, *shape), np.float32), labels)
         return Dataset(rows, rows, classes, transform=transform)
-    dataset = load_data(config)
+    dataset = load_task(config)[1]
     dataset = replace(dataset, classes=classes or dataset.classes)
     if "words" not in transform:
         return dataset

@@ -30,7 +30,8 @@ OnRound = Callable[[dict[str, Any]], None]
 PATHS = ("data.path", "data.test_path", "data.glove", "partition.path")
 # For that reason too, a run may be told how its data was read.
 READINGS = ("data.classes", "data.bits")
-RESUMABLE = ("rounds", "privacy.epsilon", "eval.batch_size", *OPERATIONAL, *PATHS, *READINGS)
+SCORING = ("eval.batch_size", "eval.metrics")
+RESUMABLE = ("rounds", "privacy.epsilon", *SCORING, *OPERATIONAL, *PATHS, *READINGS)
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """What every reader produces and the rest of fedrt consumes."""
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ class Examples:
     inputs: NDArray[Any]
     """[examples, ...]: uint8 images as [channels, height, width], floats, or integer tokens."""
     labels: NDArray[Any]
-    """int64 classes from 0 as [examples], or float32 regression targets as [examples, outputs]."""
+    """int64 classes from 0 as [examples], or numbers as [examples, ...]."""
     owners: NDArray[Any] | None = None
     """Each example's natural client, as an index into `Dataset.client_names`."""
 
@@ -29,7 +30,11 @@ class Dataset:
     train: Examples
     test: Examples
     classes: int | None
-    """The number of classes, or None for regression."""
+    """The number of classes, or None unless each label is one."""
+    target_shape: tuple[int, ...] = ()
+    """The shape that each label was given in."""
+    width: int | None = None
+    """How many outputs a model that sizes itself gets, if the task has its own number."""
     client_names: tuple[str, ...] = ()
     devices: "Devices | None" = None
     """Set if examples are made on demand. A split can then be indexed, but never read whole."""
@@ -59,4 +64,4 @@ class Dataset:
 
     @property
     def outputs(self) -> int:
-        return self.classes or int(self.train.labels.shape[1])
+        return self.width or self.classes or math.prod(self.train.labels.shape[1:])

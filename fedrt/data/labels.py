@@ -28,22 +28,15 @@ def flatten(labels: Array) -> Array:
     return labels.reshape(-1) if labels.size == len(labels) else labels
 
 
-def as_values(labels: Array, place: str) -> Array:
-    if is_text(labels):
-        raise InputError(
-            f"The labels of {place} are text, such as '{labels.flat[0]}', so they cannot be "
-            "regression targets. Remove data.target=values, or choose another data.label."
-        )
-    return labels.reshape(len(labels), -1).astype(np.float64)
-
-
-def refuse_measurements(labels: Array, place: str) -> None:
+def are_measurements(labels: Array) -> bool:
     """Whole numbers such as prices would otherwise become a class for nearly every example."""
-    if labels.dtype.kind == "f" and (count := len(np.unique(labels))) > max(100, labels.size / 3):
-        raise InputError(
-            f"The {len(labels):,} labels of {place} take {count:,} values, so they look like "
-            "measurements. For regression, set loss=mse. For classes, set data.target=classes."
-        )
+    return len(np.unique(labels)) > max(100, labels.size / 3)
+
+
+def are_one_hot(labels: Array) -> bool:
+    if labels.ndim != 2 or is_text(labels) or labels.min() < 0 or labels.max() > 1:
+        return False
+    return bool((np.count_nonzero(labels, axis=1) == 1).all() and (labels.sum(1) == 1).all())
 
 
 def as_classes(labels: Array, fixed: int | None, place: str) -> tuple[Array, list[Any]]:
@@ -86,14 +79,13 @@ def as_listed(labels: Array, listed: list[str], place: str) -> tuple[Array, list
 
 
 def _whole(labels: Array, place: str) -> Array:
-    remedy = "For regression, set loss=mse and data.target=values."
+    remedy = "For regression, set task=values."
     if labels.ndim > 1:
-        binary = labels.ndim == 2 and not is_text(labels) and np.isin(labels, (0, 1)).all()
-        if binary and (labels.sum(axis=1) == 1).all():
+        if are_one_hot(labels):
             return np.asarray(labels.argmax(axis=1))
         raise InputError(
             f"Each label of {place} has shape {labels.shape[1:]}, but a class is one number "
-            f"or a one-hot row. {remedy}"
+            f"or a one-hot row. Set task=multilabel, positions or values."
         )
     if labels.dtype.kind == "f":
         odd = labels[(labels != np.floor(labels)) | (np.abs(labels) > 2.0**53)]

@@ -14,6 +14,7 @@ from fedrt.data import (
     omitting,
     sentences,
     split,
+    targets,
     unlabelled,
 )
 from fedrt.data.arrays import Encoded
@@ -21,12 +22,12 @@ from fedrt.data.catalog import Known
 from fedrt.data.dataset import Dataset, Examples
 from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, Windows, is_text
 from fedrt.data.reading import Reading
-from fedrt.data.spelling import listed
+from fedrt.data.targets import Wanted
 
 TEST_FRACTION = 0.2
 
 
-def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: str) -> Dataset:
+def prepare(raw: Raw, reading: Reading, known: Known, wanted: Wanted, place: str) -> Dataset:
     _require_options_apply(raw, reading, place)
     parts = [_checked(raw.train, f"The training {{}} of {place}")]
     notes = list(raw.notes)
@@ -35,30 +36,26 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
         if reading.test_fraction:
             notes.append("The data has its own test split, so data.test_fraction is not used.")
         parts = _agreeing(parts[0], parts[1], reading, place)
-    are_floats = any(part.labels.dtype.kind == "f" for part in parts)
-    are_values = reading.target == "values" or (
-        reading.target == "auto" and regression and are_floats and not reading.classes
-    )
-    if not (are_values or raw.classes):
+    form = wanted.of(np.concatenate([part.labels for part in parts]), reading, place)
+    if form != "classes" and (reading.classes or reading.positive):
+        option = "classes" if reading.classes else "positive"
+        raise InputError(f"data.{option} does not apply to a task without classes. Remove it.")
+    if form == "classes" and not raw.classes:
         parts = omitting.labelled(parts, reading, notes, place)
     if reading.missing == "drop":
         parts = omitting.complete(parts, reading, notes, place)
     parts, client_names = _number_clients(parts, reading.min_examples, notes, place)
 
     found = np.concatenate([part.labels for part in parts])
-    names: list[Any] | None = None
     fitted = ["bits"] if raw.bits and reading.bits is None else []
-    if reading.classes:
-        found, names = labels.as_listed(found, reading.classes, place)
-    elif are_values:
-        found = labels.as_values(found, place)
+    meaning: dict[str, Any] = {}
+    if form == "classes":
+        fixed = raw.classes or known.classes
+        fitted += [] if fixed or reading.classes or reading.positive else ["classes"]
+        found, meaning = targets.as_classes(found, fixed, reading, notes, place)
     else:
-        fitted += [] if raw.classes or known.classes else ["classes"]
-        if reading.target == "auto":
-            labels.refuse_measurements(found, place)
-        found, names = labels.as_classes(found, raw.classes or known.classes, place)
-        if names != list(range(len(names))):
-            notes.append(f"Classes are numbered from 0 in this order: {listed(names, 10)}.")
+        found = targets.as_numbers(found, form, place)
+    names = meaning.get("classes")
     pieces = np.split(found, [len(parts[0])])
     parts = [replace(part, labels=piece) for part, piece in zip(parts, pieces, strict=False)]
     train, test = parts if len(parts) == 2 else _hold_out(parts[0], reading, notes, place)
@@ -69,30 +66,18 @@ def prepare(raw: Raw, reading: Reading, known: Known, regression: bool, place: s
         )
 
     encoded = _encode(train.inputs, test.inputs, raw, reading, known, place)
-    transform = raw.transform | encoded.transform | ({"classes": names} if names else {})
-    if names is None:
-        target: dict[str, Any] = {}
-        if isinstance(train.inputs, Table):
-            target = transform["target"] = columns.scaling(train.labels, reading)
-            how = "within each client"
-            if "mean" in target:
-                how = "(mean {mean:.6g}, deviation {std:.6g})".format(**target)
-                fitted.append("scale")
-            notes.append(f"The target is standardised {how}, and losses are on that scale.")
-        centre, spread = target.get("mean", 0.0), target.get("std", 1.0)
-        dtype = np.float64 if "scale" in target else np.float32
-        train, test = (
-            replace(rows, labels=((rows.labels - centre) / spread).astype(dtype))
-            for rows in (train, test)
-        )
+    if not names:
+        (train, test), meaning = targets.standardised([train, test], form, reading, notes)
+        fitted += ["scale"] if "mean" in meaning.get("target", {}) else []
     return Dataset(
         Examples(encoded.train, train.labels, train.owners),
         Examples(encoded.test, test.labels, test.owners),
         classes=len(names) if names else None,
+        target_shape=raw.train.labels.shape[1:],
         client_names=client_names,
         vocabulary=encoded.vocabulary,
         embedding=encoded.embedding,
-        transform=transform,
+        transform=raw.transform | encoded.transform | meaning,
         notes=tuple(dict.fromkeys([*notes, *encoded.notes])),
         fitted=(*fitted, *encoded.fitted),
     )
@@ -110,7 +95,7 @@ def _require_options_apply(raw: Raw, reading: Reading, place: str) -> None:
         "shape": table or (array and not has_text),
         "vocabulary": array and not has_text,
         "glove": has_text,
-        "classes": not raw.classes and reading.target != "values",
+        "classes": not raw.classes,
         "bits": raw.bits,
         "min_examples": raw.train.owners is not None,
     }

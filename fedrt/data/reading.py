@@ -32,8 +32,6 @@ class Reading(Part):
     """The share held out when the data has no test split: 0.2, or 0.1 for sent140 and synthetic."""
     split_seed: int = Field(0, ge=0)
     """Seeds that split. It is apart from the run's seed, so that runs share one test set."""
-    target: Literal["auto", "classes", "values"] = "auto"
-    """Whether labels are classes or regression targets. `auto` goes by the loss and their type."""
     label: str | None = None
     """The column, array or attribute to predict."""
     client: str | None = None
@@ -56,6 +54,8 @@ class Reading(Part):
     """Columns of a table to read as categories, whatever they hold."""
     classes: Several[str] | None = Field(None, min_length=2)
     """The labels, in the order of the model's outputs. By default, those that the data has."""
+    positive: Several[str] | None = Field(None, min_length=1)
+    """The labels that count as positive. All others are negative, which makes the task binary."""
     scale: Literal["pooled", "client"] = "pooled"
     """Whose training rows standardise a table's numbers. Privacy makes `client` the default."""
     text: Literal["listed", "hashed"] = "listed"

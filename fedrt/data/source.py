@@ -1,6 +1,8 @@
 """The `data.*` options, and the way from them to a dataset."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,9 @@ from fedrt.data.formats.survey import Found, locate, survey
 from fedrt.data.prepare import prepare
 from fedrt.data.raw import Raw, Rows
 from fedrt.data.reading import Reading, Several
+from fedrt.data.targets import Wanted
+
+Reader = Callable[[Wanted], Dataset]
 
 
 class Source(Reading):
@@ -31,38 +36,44 @@ class Source(Reading):
     flip: bool = False
     """Whether training images are mirrored at random."""
 
-    def load(self, seed: int, regression: bool) -> Dataset:
-        """`seed` governs random draws in a user's code; `regression` is what the loss asks for."""
-        if is_reference(self.name) and self.name is not None:
-            return self._dress(self._from_python(seed, regression))
-        return self._dress(self._from_files(regression))
+    def load(self, seed: int, regression: bool = False) -> Dataset:
+        """With `regression`, labels that are stored as floats are never classes."""
+        return self.open(seed)(Wanted(floats="values" if regression else None))
 
-    def _from_python(self, seed: int, regression: bool) -> Dataset:
+    def open(self, seed: int) -> Reader:
+        """`seed` governs random draws in a user's code, which runs once for all forms of labels."""
+        is_object = is_reference(self.name) and self.name is not None
+        decode = self._from_python(seed) if is_object else self._from_files()
+        return cache(lambda wanted: self._dress(decode(wanted)))
+
+    def _from_python(self, seed: int) -> Reader:
         from fedrt.data.objects import read_object
 
         found = read_object(self, seed)
-        if isinstance(found, Dataset):
-            return replace(found, fingerprint=store.fingerprint(found))
-        dataset = prepare(found, self, Known(), regression, spell(self.name))
-        # Nothing tells whether code would return the same again, so it is run and then compared.
-        mark = store.fingerprint(dataset)
-        return store.cached([mark, dataset.transform, dataset.notes], "", lambda: dataset)
 
-    def _from_files(self, regression: bool) -> Dataset:
+        def decode(wanted: Wanted) -> Dataset:
+            if isinstance(found, Dataset):
+                return replace(found, fingerprint=store.fingerprint(found))
+            dataset = prepare(found, self, Known(), wanted, spell(self.name))
+            # Nothing tells whether code would return the same again, so it is run and compared.
+            key = [store.fingerprint(dataset), dataset.transform, dataset.notes]
+            return store.cached([*key, dataset.target_shape], "", lambda: dataset)
+
+        return decode
+
+    def _from_files(self) -> Reader:
         known = SETS.get(self.name, Known())
         unset = {name: v for name, v in known.defaults.items() if getattr(self, name) is None}
         reading = self.model_copy(update=unset)
-        key = [reading.model_dump(include=set(Reading.model_fields)), regression]
+        key = reading.model_dump(include=set(Reading.model_fields))
         found = _find(reading, known)
         stamp = store.stamp_files([*found.paths, *([Path(self.glove)] if self.glove else [])])
         stamp += store.digest_of(list(map(str, found.others)))
-        place = self.path or self.name
-
-        def decode() -> Dataset:
-            raw = _read(found, reading, known)
-            return prepare(raw, reading, known.labelled_by(self.label), regression, place)
-
-        return store.cached(key, stamp, decode)
+        place, labelled = self.path or self.name, known.labelled_by(self.label)
+        raw = cache(lambda: _read(found, reading, known))
+        return lambda wanted: store.cached(
+            [key, asdict(wanted)], stamp, lambda: prepare(raw(), reading, labelled, wanted, place)
+        )
 
     def _dress(self, dataset: Dataset) -> Dataset:
         """Adds what is applied to each batch, and so needs no cache of its own."""
@@ -111,7 +122,7 @@ class Synthetic(Source):
     seed: int = Field(0, ge=0)
     """Seeds the data. It is apart from the run's seed, so that runs share their devices."""
 
-    def load(self, seed: int, regression: bool) -> Dataset:
+    def open(self, seed: int) -> Reader:
         from fedrt.data import synthetic
 
         for option, field in Source.model_fields.items():
@@ -121,7 +132,8 @@ class Synthetic(Source):
         devices = synthetic.Devices(**options, test_fraction=self.test_fraction or 0.1)
         train, test = (Examples(*synthetic.columns(devices, split)) for split in ("train", "test"))
         fingerprint = store.digest_of(asdict(devices))
-        return Dataset(train, test, synthetic.CLASSES, devices=devices, fingerprint=fingerprint)
+        dataset = Dataset(train, test, synthetic.CLASSES, devices=devices, fingerprint=fingerprint)
+        return lambda wanted: dataset
 
 
 def choose(name: Any) -> type[Source]:

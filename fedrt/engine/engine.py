@@ -19,6 +19,7 @@ from fedrt.engine.architecture import PROBE_WIDTH, Architecture, Bound
 from fedrt.engine.context import Context
 from fedrt.engine.feed import Feed, Rows
 from fedrt.engine.flops import Flops
+from fedrt.engine.judge import Judge
 from fedrt.engine.losses import Loss
 from fedrt.engine.options import EngineOptions
 from fedrt.engine.plan import draw
@@ -26,10 +27,16 @@ from fedrt.engine.replay import Replay
 from fedrt.engine.tracing import Unstackable
 from fedrt.engine.training import Training
 from fedrt.plugin.device import Predictions, Trained
+from fedrt.plugin.messages import Mixture
 from fedrt.plugin.rules import Rule
 from fedrt.plugin.weights import Weights
+from fedrt.scoring import Tally, join
+from fedrt.tasks import Classes, Task
+from fedrt.tasks.criterion import Criterion
 
 CPU_TEST_BATCH = 125
+# The kernels give about this many outputs at a call.
+OUTPUTS_AT_ONCE = 1 << 20
 
 Builder = Callable[[str], tuple[nn.Module, list[str]]]
 """From an architecture's name, empty for the run's model, to a new module and its head's layers."""
@@ -47,6 +54,8 @@ class Engine:
         bfloat16: bool = False,
         test_batch: int | None = None,
         is_built_in: Callable[[str], bool] = lambda name: False,
+        task: Task | None = None,
+        metrics: Sequence[Any] = (),
     ) -> None:
         self.test_batch, self.is_built_in = test_batch or CPU_TEST_BATCH, is_built_in
         self.options, self.dataset, self.build = options, dataset, build
@@ -61,12 +70,18 @@ class Engine:
         self.compiled = self._can_compile()
         self.training_data = Feed(dataset, dataset.train, device, self.dtype, self.compiled)
         self.replay = Replay(self) if device.type == "cuda" else None
-        self.loss = Loss(loss, self.compiled, device)
         inputs, labels = self._sample()
         self.flops = Flops(self.architecture, inputs.clone())
         with torch.no_grad(), seeded("probe"):
-            self.loss.fit(self.architecture("").module.eval()(inputs), labels)
+            outputs = self.architecture("").module.eval()(inputs)
+            criterion = Criterion(task or Classes(), loss, outputs, labels)
         self.architecture("").module.train()
+        self.loss, self._metrics = Loss(criterion, labels, self.compiled), metrics
+        self._nothing = outputs[:0], labels[:0]
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.loss, self.dataset, self._metrics)
 
     @cached_property
     def test_data(self) -> Feed:
@@ -106,25 +121,57 @@ class Engine:
         return [results[training] for training in trainings]
 
     @torch.no_grad()
-    def predict(self, model: Weights, feed: Feed, rows: Rows) -> Predictions:
+    def predict(self, model: Weights | Mixture, feed: Feed, rows: Rows) -> Predictions:
+        """Holds all the outputs, which `tally` does not."""
+        batches = list(self._outputs(model, feed, rows))
+        if not batches:
+            return Predictions(self._nothing[0], self._nothing[0].new_empty(0), self._nothing[1])
+        losses, weights = [], []
+        for outputs, labels in batches:
+            found = self.loss.of_batch(outputs, labels)
+            losses.append(self.loss.apart(found, outputs, labels, Context(1, len(found), False)))
+            weights += [] if (own := self.loss.weights(labels)) is None else [own]
+        each = torch.cat(losses)
+        if weights:
+            counted = torch.cat(weights).to(each.dtype)
+            each = each.where(counted > 0, 0) * counted * len(each) / counted.sum().clamp(min=1)
+        whole = join([{"outputs": outputs, "targets": labels} for outputs, labels in batches])
+
+        def scores() -> dict[str, Any]:
+            return self.judge.verdict(self.judge.tally(batches)).scores
+
+        return Predictions(whole["outputs"], each, whole["targets"], scores)
+
+    @torch.no_grad()
+    def tally(self, model: Weights | Mixture, feed: Feed, rows: Rows) -> Tally:
+        at_once = isinstance(model, Weights) and self.loss.compiled and self.judge.by_example
+        return self.judge.tally(self._outputs(model, feed, rows, at_once))
+
+    def _outputs(
+        self, model: Weights | Mixture, feed: Feed, rows: Rows, at_once: bool = False
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """With their labels, by test batches. `at_once` allows more in one, where kernels run."""
+        if isinstance(model, Mixture):
+            for batch in zip(*(self._outputs(m, feed, rows) for m in model.members), strict=True):
+                members = [outputs for outputs, _ in batch]
+                yield self.loss.task.mix(members, members[0].new_tensor(model.shares)), batch[0][1]
+            return
         arithmetic.reassert()
         stacked = model.like(model.flat.to(self.device).contiguous()[None])
-        architecture = self.architecture(model.architecture)
+        architecture, size = self.architecture(model.architecture), self.test_batch
         bound = architecture.bind(stacked, None)
-        table, places = feed.open(rows)
-        labels = table.labels[places]
-        if not len(rows):
-            empty = stacked.flat.new_empty(0, self.dataset.outputs)
-            return Predictions(empty, empty[:, 0], labels)
-        logits = direct.predict(self, stacked, table, places)
-        if logits is None:
-            batches = []
-            for own in places.split(self.test_batch):
+        stride = size * max(OUTPUTS_AT_ONCE // (size * self.dataset.outputs), 1)
+        for start in range(0, len(rows), stride):
+            table, places = feed.open(rows[start : start + stride])
+            logits, labels = direct.predict(self, stacked, table, places), table.labels[places]
+            if logits is not None:
+                step = stride if at_once else size
+                yield from zip(logits.split(step), labels.split(step), strict=True)
+                continue
+            for own, truth in zip(places.split(size), labels.split(size), strict=True):
                 inputs = table.inputs(own, None, architecture.channels_last)
                 context = Context(1, len(own), False)
-                batches.append(self.forward(architecture, bound, inputs, context)[0])
-            logits = torch.cat(batches)
-        return Predictions(logits, self.loss(logits, labels, Context(1, len(rows), False)), labels)
+                yield self.forward(architecture, bound, inputs, context)[0], truth
 
     def forward(
         self, architecture: Architecture, bound: Bound, inputs: Tensor, context: Context

@@ -33,7 +33,7 @@ class Table:
     def source(self) -> Source | None:
         """The same examples for the kernels, if these are in use and can read them."""
         readable = self.dtype == torch.float32 and Source.takes(self.stored, self.labels)
-        if not (self.compiled and readable):
+        if not (self.compiled and readable and self.labels.dim() == 1):
             return None
         return Source(self.stored, self.labels, self.scale, self.shift)
 

@@ -1,75 +1,79 @@
-"""The run's loss, as one number for each example."""
-
-import copy
-from collections.abc import Callable
-from typing import Any
+"""The run's loss on a stack, as one number for each example."""
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
-from fedrt.base.errors import InputError, unknown
-from fedrt.base.references import describe, is_reference, resolve, spell
 from fedrt.engine import kernels
 from fedrt.engine.context import Context
-
-
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits, labels, reduction="none")
-
-
-def mse(outputs: Tensor, labels: Tensor) -> Tensor:
-    """The mean over outputs of the squared error. Classes count as one-hot targets."""
-    outputs = outputs.reshape(len(labels), -1)
-    if not labels.is_floating_point():
-        labels = torch.zeros_like(outputs).scatter_(1, labels[:, None], 1)
-    return (outputs - labels).square().mean(1)
-
-
-BUILT_IN = {"cross_entropy": cross_entropy, "mse": mse}
+from fedrt.tasks import losses
+from fedrt.tasks.criterion import Criterion
 
 
 class Loss:
-    """A user's `loss(outputs, labels)` may give a row an example, or the batch's mean."""
+    """The mean of a client's numbers is the loss of its batch."""
 
-    def __init__(self, name: Any, compiled: bool, device: torch.device) -> None:
-        if not is_reference(name) and name not in BUILT_IN:
-            raise unknown("loss", name, BUILT_IN)
-        found = resolve(name) if is_reference(name) else BUILT_IN[name]
-        self.name, self.built_in = name, not is_reference(name)
-        self.function: Callable[..., Tensor] = found() if isinstance(found, type) else found
-        if isinstance(self.function, nn.Module):
-            self.function = copy.deepcopy(self.function).to(device)
-        self.reduces = False
-        self.compiled = compiled and self.function is cross_entropy
+    def __init__(self, criterion: Criterion, labels: Tensor, compiled: bool) -> None:
+        self.criterion, self.task = criterion, criterion.task
+        self.weighs = self.task.counted(labels) is not None and (
+            criterion.built_in or criterion.reduces
+        )
+        """Whether examples count unequally, as sentences of unequal length do."""
+        self.built_in = criterion.built_in and not self.weighs
+        """Whether it is ours, and needs to know nothing of which rows are padding."""
+        self.compiled = (
+            compiled and criterion.function is losses.cross_entropy and labels.dim() == 1
+        )
 
-    def fit(self, logits: Tensor, labels: Tensor) -> None:
-        """Learns from a sample batch which kind of function it is."""
-        try:
-            shape = self.function(logits, labels).shape
-        except Exception as error:
-            raise InputError(
-                f"The loss {spell(self.name)} failed on outputs of shape {list(logits.shape)} and "
-                f"labels of shape {list(labels.shape)}: {describe(error)}"
-            ) from error
-        self.reduces = shape.numel() == 1
-        self.compiled &= labels.dim() == 1
-        if not self.reduces and shape[0] != len(labels):
-            raise InputError(
-                f"The loss {spell(self.name)} gave shape {list(shape)} for {len(labels)} examples. "
-                "Return a value for each example, or their mean."
-            )
+    def __call__(
+        self, logits: Tensor, labels: Tensor, context: Context, smoothing: float = 0.0
+    ) -> Tensor:
+        if not self.criterion.by_example:
+            return self._client_by_client(logits, labels, context)
+        found = self.of_batch(logits, labels, smoothing)
+        if (counted := self.weights(labels)) is None:
+            return found
+        counted = counted.view(context.clients, context.width)
+        real = torch.ones_like(counted) if context.real is None else context.real
+        counted = (counted * real).to(found.dtype)
+        scale = real.sum(1, keepdim=True) / counted.sum(1, keepdim=True).clamp(min=1)
+        return found * (counted * scale).flatten()
 
-    def __call__(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
-        if not self.reduces:
-            in_c = self.compiled and logits.dim() == 2 and logits.dtype == torch.float32
-            losses = (kernels.cross_entropy if in_c else self.function)(logits, labels)
-            return losses if losses.dim() == 1 else losses.reshape(len(labels), -1).mean(1)
-        sizes = [context.width] * context.clients
-        if context.real is not None:
-            sizes = context.real.sum(1).tolist()
-        batches = zip(logits.split(context.width), labels.split(context.width), sizes, strict=True)
-        means = [
-            self.function(own[:size], truth[:size]).reshape(()) for own, truth, size in batches
-        ]
-        return torch.stack(means).repeat_interleave(context.width)
+    def of_batch(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        """Each example's own, or else the batch's for each. `weights` are not in them."""
+        if self.compiled and not smoothing and logits.dim() == 2 and logits.dtype == torch.float32:
+            return kernels.cross_entropy(logits, labels)
+        found = self.criterion(logits, labels, smoothing)
+        return found.reshape(1).expand(len(labels)) if self.criterion.reduces else found
+
+    def weights(self, labels: Tensor) -> Tensor | None:
+        return self.task.counted(labels) if self.weighs else None
+
+    def apart(self, found: Tensor, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
+        """`found` with each example's own loss, where the function gave their mean or sum."""
+        if not self.criterion.reduces:
+            return found
+        parts = []
+        for start, size in zip(range(0, len(found), context.width), _sizes(context), strict=True):
+            rows, own = slice(start, start + size), found[start : start + context.width]
+            alone = self.criterion.one_by_one(logits[rows], labels[rows])
+            for each in () if alone is None else (alone, alone * size):
+                if torch.allclose(each.mean(), own[0], 1e-4, 1e-7):
+                    own = torch.cat([each, own[size:]])
+                    break
+            parts.append(own)
+        return torch.cat(parts)
+
+    def _client_by_client(self, logits: Tensor, labels: Tensor, context: Context) -> Tensor:
+        width = context.width
+        batches = zip(logits.split(width), labels.split(width), _sizes(context), strict=True)
+        found = [self.criterion(own[:size], truth[:size]) for own, truth, size in batches]
+        if self.criterion.reduces:
+            return torch.stack([own.reshape(()) for own in found]).repeat_interleave(width)
+        found = [own.reshape(-1) for own in found]
+        return torch.cat([torch.cat([own, own.new_zeros(width - len(own))]) for own in found])
+
+
+def _sizes(context: Context) -> list[int]:
+    if context.real is None:
+        return [context.width] * context.clients
+    return context.real.sum(1).tolist()

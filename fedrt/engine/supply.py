@@ -26,7 +26,7 @@ class Supply:
         self, feed: Feed, trainings: Sequence[Training], slots: int = 0, width: int = 0
     ) -> None:
         table, rows = feed.open(np.concatenate([training.rows for training in trainings]))
-        self.table = trainings[0].relabel(table, feed.dataset.outputs)
+        self.table = trainings[0].relabel(table, feed.dataset.classes or 0)
         draws = [training.draw(feed.dataset) for training in trainings]
         starts = [0, *itertools.accumulate(len(training.rows) for training in trainings[:-1])]
         self.plan = plan = Plan(draws, starts, feed.device, slots, width)

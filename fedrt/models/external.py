@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -19,6 +19,8 @@ TORCHVISION = "torchvision:"
 
 class UserModel(Model):
     """A module, whose weights are kept, or a class or function that makes one."""
+
+    sizes_itself: ClassVar[bool] = False
 
     def _create(self, dataset: Dataset) -> nn.Module:
         source = resolve(self.name)

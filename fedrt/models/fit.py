@@ -90,22 +90,15 @@ def _last_call(calls: list[Call]) -> str:
 
 
 def _check_output(output: object, dataset: Dataset, label: str) -> None:
-    needed = [TRIAL_BATCH, dataset.outputs]
+    """The task checks the rest of the shape."""
     if not isinstance(output, torch.Tensor):
         raise InputError(
             f"The {label} returns a {type(output).__name__}. "
-            f"Make it return one tensor of shape [examples, {dataset.outputs}]."
+            f"Make it return one tensor, such as [examples, {dataset.outputs}]."
         )
-    shape = list(output.shape)
-    if dataset.classes is None:
-        fits = shape == needed or [*shape, 1] == needed
-        targets = f"{dataset.outputs} regression targets"
-    else:
-        fits = len(shape) == 2 and shape[0] == TRIAL_BATCH and shape[1] >= dataset.classes
-        targets = f"{dataset.classes} classes"
-    if not fits:
+    if output.shape[:1] != (TRIAL_BATCH,):
         raise InputError(
-            f"The {label} turns a batch of shape {[TRIAL_BATCH, *dataset.shape]} into {shape}, "
-            f"but the data has {targets} and needs {needed}. "
-            "Change the model's sizes, or choose a built-in model, which sizes itself."
+            f"The {label} turns a batch of shape {[TRIAL_BATCH, *dataset.shape]} into "
+            f"{list(output.shape)}, but needs a row for each example. Change the model's sizes, "
+            "or choose a built-in model, which sizes itself."
         )

@@ -25,6 +25,8 @@ class Model(Part):
     """The width of a MOON projection head to put before the classifier."""
 
     usual_head: ClassVar[int] = 1
+    sizes_itself: ClassVar[bool] = True
+    """Whether it always gives as many outputs as the data asks for."""
 
     @field_validator("head", mode="before")
     @classmethod

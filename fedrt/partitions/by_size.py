@@ -14,7 +14,9 @@ class Iid(Pooled):
     local_test: LocalTest = "whole"
     """A client's test set: the whole set, all of its classes, or a matching share."""
 
-    needs_classes = False
+    @property
+    def by_label(self) -> bool:
+        return False
 
     def _assign(self, table: Table) -> Ints:
         sizes = draws.even_sizes(table.examples, table.clients)

@@ -49,7 +49,7 @@ def matched(dataset: Dataset, train: Groups, rng: np.random.Generator) -> Groups
 
 
 def classes_of(examples: Examples, dataset: Dataset) -> Ints:
-    """The labels, with all of a regression's examples in one class."""
+    """The labels, or one class for all examples where they are no classes."""
     if dataset.classes is None:
         return np.zeros(len(examples), dtype=np.int64)
     return np.asarray(examples.labels, dtype=np.int64)

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field, NonNegativeInt
@@ -51,6 +51,11 @@ class Partitioner(Part):
         """Without `clients`, there are as many as the data or the file has, or else ten."""
 
     @property
+    def by_label(self) -> bool:
+        """Whether it needs a class for each example."""
+        return False
+
+    @property
     def _training_share(self) -> Fraction:
         return 1 - Fraction(str(self.validation))
 
@@ -64,8 +69,8 @@ class Partitioner(Part):
     def _require_classes(self, dataset: Dataset) -> None:
         if dataset.classes is None:
             raise InputError(
-                f"The partition '{self.name}' divides by class, but the labels are regression "
-                "targets. Use partition=iid, quantity or natural."
+                f"The partition '{self.name}' divides by class, but these targets make no classes. "
+                "Use partition=iid, quantity or natural, or set task=values to divide by quantile."
             )
 
     def _set_aside(self, rows: Ints, rng: np.random.Generator) -> Ints:
@@ -141,7 +146,9 @@ def share_of(sizes: Ints, share: Fraction) -> Ints:
 class Pooled(Dealer):
     """A partition that deals pooled examples to made-up clients."""
 
-    needs_classes: ClassVar[bool] = True
+    @property
+    def by_label(self) -> bool:
+        return True
 
     def _deal(self, dataset: Dataset, clients: int | None, rng: np.random.Generator) -> Deal:
         rows, pool, table = self._lay_table(dataset, np.arange(len(dataset.train)), clients, rng)
@@ -156,7 +163,7 @@ class Pooled(Dealer):
         self, dataset: Dataset, rows: Ints, clients: int | None, rng: np.random.Generator
     ) -> tuple[Ints, Ints, Table]:
         """The rows that are left to deal, the unlabelled pool, and the table of the former."""
-        if self.needs_classes:
+        if self.by_label:
             self._require_classes(dataset)
         if not len(rows):
             raise InputError("There are no training examples to divide. Check the data.")

@@ -90,7 +90,7 @@ def _figure(partition: Partition, dataset: Dataset) -> "Figure":
         interpolation="nearest",
     )
     figure.colorbar(image, ax=grid, label="Examples (white: none)")
-    grid.set(xlabel="Client", ylabel="Class" if dataset.classes else "Regression: no classes")
+    grid.set(xlabel="Client", ylabel="Class" if dataset.classes else "No classes")
     grid.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ticks = range(0, len(clients), -(-len(clients) // MAX_LISTED))
     names = [_short_name(partition, clients[tick]) for tick in ticks]
@@ -104,7 +104,7 @@ def _label_skew(
 ) -> tuple[list[int], list[float]]:
     """Each client's number of classes, and its distance from these clients' pooled labels."""
     # Kept sparse, as clients times classes can be large.
-    mixes, pooled = [], np.zeros(dataset.outputs)
+    mixes, pooled = [], np.zeros(dataset.classes or 1)
     for client in clients:
         counts = _counts(partition, dataset, client)
         mixes.append((np.flatnonzero(counts), counts[counts > 0] / counts.sum()))

@@ -22,9 +22,13 @@ class Resample(Partitioner):
     local_test: LocalTest = "matched"
     """A client's test set: a draw from its own mix, all of its classes, or the whole set."""
 
+    @property
+    def by_label(self) -> bool:
+        return self.alpha is not None
+
     def split(self, dataset: Dataset, clients: int | None, seed: int) -> Partition:
         self._require_stored(dataset)
-        if self.alpha is not None:
+        if self.by_label:
             self._require_classes(dataset)
         if not len(dataset.train):
             raise InputError("There are no training examples to draw from. Check the data.")

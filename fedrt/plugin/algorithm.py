@@ -27,7 +27,8 @@ class Algorithm(Part):
 
     @property
     def needs(self) -> set[str]:
-        """What the data must have: `classes`, `numbers` (no tokens), `validation`, `unlabelled`."""
+        """What the run must have: `labels` (a class for each example), `classes` (and an output
+        for each class), `numbers` (no tokens), `validation`, `unlabelled`."""
         return set()
 
     def check(self, model: Weights) -> None:

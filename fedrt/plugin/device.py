@@ -1,8 +1,9 @@
 """One simulated device, as the client half of a method sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -46,21 +47,25 @@ class Predictions:
     logits: Tensor
     losses: Tensor
     labels: Tensor
+    score: Callable[[], dict[str, Any]] = field(default=dict, repr=False)
+
+    @property
+    def outputs(self) -> Tensor:
+        return self.logits
 
     @property
     def loss(self) -> float:
         return self.losses.mean().item()
 
-    @property
-    def hits(self) -> Tensor:
-        return self.logits.argmax(1) == self.labels
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        """The run's, by name. Without examples there are none."""
+        return self.score()
 
     @property
     def accuracy(self) -> float | None:
-        """In percent; None for regression, or without examples."""
-        if self.labels.is_floating_point() or not len(self.labels):
-            return None
-        return 100 * int(self.hits.sum()) / len(self.labels)
+        """In percent; None if it is not among the metrics."""
+        return self.metrics.get("accuracy")
 
 
 class Device(ABC):

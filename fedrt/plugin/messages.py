@@ -64,7 +64,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Mixture:
-    """A personal model that predicts with a weighted mean of its members' class probabilities."""
+    """A personal model that predicts with the mean of its members' probabilities or values."""
 
     members: list[Weights]
     shares: list[float]

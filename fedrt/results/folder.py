@@ -34,6 +34,9 @@ CLIENT_COLUMNS = (
     "validation_accuracy_before_finetune", "validation_loss_before_finetune", "newcomer", "name",
     "class_counts", "chance_accuracy", "chance_loss",
 )
+METRIC_COLUMNS = (
+    "{}", "validation_{}", "{}_before_finetune", "validation_{}_before_finetune", "chance_{}",
+)
 # fmt: on
 
 
@@ -126,12 +129,16 @@ class RunFolder:
             file.write(to_json({"format_version": FORMAT_VERSION} | transform, indent=2))
         return save_module(module, self.path / "model.safetensors")
 
-    def write_clients(self, rows: Iterable[dict[str, Any]]) -> None:
+    def write_clients(self, metrics: Iterable[str], rows: Iterable[dict[str, Any]]) -> None:
+        further = (pattern.format(name) for name in metrics for pattern in METRIC_COLUMNS)
+        columns = list(dict.fromkeys([*CLIENT_COLUMNS, *further]))
         with atomic(self.path / "clients.csv") as file:
             text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
-            writer = csv.DictWriter(text, CLIENT_COLUMNS)
+            writer = csv.DictWriter(text, columns)
             writer.writeheader()
-            writer.writerows(finite(row) | {"name": guard_cell(row["name"])} for row in rows)
+            for row in map(finite, rows):
+                lists = {key: json.dumps(own) for key, own in row.items() if isinstance(own, list)}
+                writer.writerow(row | lists | {"name": guard_cell(row["name"])})
             text.detach()
 
     def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fedrt.base.references import is_reference
 from fedrt.base.toml import Layer
 
 FORMAT_VERSION = 2
@@ -9,6 +10,8 @@ FORMAT_VERSION = 2
 _BY_LABEL = ("dirichlet", "dirichlet_client", "label_skew", "shards")
 _FREE = ("apfl", "cfl", "ditto", "fedper", "fml", "lgfedavg", "local", "mtl", "pacfl", "subfedavg")
 _UNKNOWN_COSTS = {"client_flops": None, "server_flops": None}
+RENAMED = {"data.target": "task.name"}
+"""Keys of format 1, and what they are called now."""
 
 
 def first_defaults(settings: Layer) -> Layer:
@@ -24,13 +27,20 @@ def first_defaults(settings: Layer) -> Layer:
         found |= {"privacy.seed": settings.get("seed", 0), "privacy.delta": 1e-5}
     if settings.get("data.name") == "femnist":
         found |= {"data.mean": [0.1307], "data.std": [0.3081]}
+    if settings.get("task.name") == "values":
+        found["task.quantiles"] = 10
     return found
 
 
 def migrate_settings(settings: Layer) -> Layer:
     """Settings that name an older format keep the meaning that they had in it."""
+    settings = {RENAMED.get(key, key): value for key, value in settings.items()}
     if settings.get("format_version") != 1:
         return settings
+    if settings.get("loss") == "cross_entropy":
+        settings["loss"] = "auto"
+    if any(is_reference(settings.get(key, "")) for key in ("loss", "model.name")):
+        settings = {"task.recode": True} | settings
     # There, "none" asked for the set's own normalisation.
     unset = {key for key in ("data.mean", "data.std") if str(settings.get(key)).lower() == "none"}
     given = settings.keys() - unset
@@ -47,7 +57,14 @@ def migrate_transform(transform: dict[str, Any]) -> Layer:
 
 def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     """A round of format 1 may lie in a later folder, once its run has been resumed."""
+    if record.get("test_loss") is not None and not isinstance(record.get("metrics"), dict):
+        record = record | {"metrics": migrate_scores(record["accuracy"])}
     return record | {key: record.get(key) for key in _UNKNOWN_COSTS}
+
+
+def migrate_scores(scores: dict[str, Any] | float | None) -> dict[str, Any]:
+    """Format 1 had one metric."""
+    return scores if isinstance(scores, dict) else {} if scores is None else {"accuracy": scores}
 
 
 def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
@@ -56,10 +73,24 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
         return summary
     lacking = ["personalization", "finetuning", "split_sha256", "model_code"]
     lacking += ["chance_accuracy", "chance_loss", "repeatable", "nondeterministic_operators"]
-    lacking += ["shared_machine"]
+    lacking += ["shared_machine", "outputs", "global_loss", "validation_loss", "newcomer_loss"]
     noise = "public" if summary.get("delta") else None
     clustered = {"personalizes": True} if summary.get("algorithm") in ("cfl", "pacfl") else {}
-    return _UNKNOWN_COSTS | dict.fromkeys(lacking) | {"noise": noise} | summary | clustered
+    known = {"noise": noise} | _metrics_of(summary)
+    return _UNKNOWN_COSTS | dict.fromkeys(lacking) | known | summary | clustered
+
+
+def _metrics_of(summary: dict[str, Any]) -> dict[str, Any]:
+    scored = {"loss": {"higher": False, "unit": ""}}
+    found = {"task": "values", "scored": scored, "metrics": {}, "fairness_metric": "loss"}
+    if any(summary.get(f"{kind}_accuracy") is not None for kind in ("final", "personalized")):
+        found = {
+            "task": "classes",
+            "scored": {"accuracy": {"higher": True, "unit": "%"}} | scored,
+            "metrics": {"accuracy": summary.get("final_accuracy")},
+            "fairness_metric": "accuracy",
+        }
+    return found | {"undefined": []}
 
 
 def had_free_personal_models(settings: Layer) -> bool:

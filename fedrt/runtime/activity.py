@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedrt.base.errors import Diverged
+from fedrt.results.metrics import Scores
+from fedrt.results.versions import migrate_scores
 from fedrt.runtime.exchange import Outcome
 from fedrt.runtime.ledger import Ledger
 from fedrt.runtime.outliers import Sent
@@ -23,7 +25,7 @@ class Activity:
     """Those whose simulated devices dropped out or came too late."""
     steps: int = 0
     loss_sum: float = 0.0
-    validation: list[float] = field(default_factory=list)
+    validation: list[Scores] = field(default_factory=list)
     sent: list[Sent] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
 
@@ -61,5 +63,5 @@ class Activity:
         if report.get("norm"):
             self.sent.append(Sent(client, report["norm"], report["steps"]))
         if report.get("validation") is not None:
-            self.validation.append(report["validation"])
+            self.validation.append(migrate_scores(report["validation"]))
         return True

@@ -2,68 +2,57 @@
 
 from typing import Any
 
-import torch
-from torch.nn import functional
-
-from fedrt.plugin.device import Predictions
+from fedrt.engine.judge import Verdict
 from fedrt.plugin.messages import Mixture
 from fedrt.plugin.weights import Weights
+from fedrt.results.metrics import Scores
 from fedrt.runtime.config import Config
-from fedrt.runtime.device import Scored, SimulatedDevice
+from fedrt.runtime.device import SimulatedDevice
 
 Personal = Weights | Mixture
+UNDEFINED = "undefined metrics"
 
 
-async def assess(
-    config: Config,
-    device: SimulatedDevice,
-    download: dict[str, Any],
-    newcomer: bool,
-    untuned_too: bool,
-) -> tuple[Personal, dict[str, Any]]:
-    """The client's final model, and its report: columns of clients.csv, and costs before tuning."""
-    algorithm, scores, untuned = config.algorithm, {}, None
+async def personalize(
+    config: Config, device: SimulatedDevice, download: dict[str, Any], newcomer: bool
+) -> tuple[Personal | None, Personal, dict[str, Any] | None]:
+    """The client's model before fine-tuning, if there is any; its final one; its costs before."""
+    algorithm = config.algorithm
     if newcomer:
         model = await algorithm.newcomer(device, **download)
         for call in range(config.eval.newcomer_epochs):
             model = await _tune(config, device, model, 1, f"newcomer {call}")
+        return None, model, None
+    if config.eval.name == "last_local":
+        model = device.local_model or device.initial
     else:
-        if config.eval.name == "last_local":
-            model = device.local_model or device.initial
-        else:
-            model = await algorithm.personal(device, **download)
-        untuned = device.costs()
-        if config.finetune.epochs:
-            scores = before_finetune(_scores(device, model)) if untuned_too else {}
-            model = await _tune(config, device, model, config.finetune.epochs, "finetune")
-    return model, {"scores": scores | _scores(device, model), "untuned": untuned}
+        model = await algorithm.personal(device, **download)
+    costs = device.costs()
+    if not config.finetune.epochs:
+        return None, model, costs
+    # A method's own fine-tuning may change the model that it is handed.
+    untuned = model.clone() if isinstance(model, Weights) else _cloned(model)
+    return untuned, await _tune(config, device, model, config.finetune.epochs, "finetune"), costs
 
 
-def before_finetune(scores: dict[str, float | None]) -> dict[str, float | None]:
-    return {f"{name}_before_finetune": value for name, value in scores.items()}
-
-
-def _scores(device: SimulatedDevice, model: Personal) -> dict[str, float | None]:
-    test, validation = score(device, model, "test"), score(device, model, "validation")
-    return {
-        "accuracy": test.accuracy,
-        "loss": test.loss if len(test.labels) else None,
-        "validation_accuracy": validation.accuracy,
-        "validation_loss": validation.loss if len(validation.labels) else None,
+def assess(device: SimulatedDevice, model: Personal) -> Scores:
+    """Columns of clients.csv."""
+    validation = device.score(model, "validation").scores
+    return of_test(device.score(model, "test")) | {
+        f"validation_{name}": value for name, value in validation.items()
     }
 
 
-def score(device: SimulatedDevice, model: Personal, split: Scored) -> Predictions:
-    if isinstance(model, Weights):
-        return device.score(model, split)
-    members = [device.score(member, split) for member in model.members]
-    shares = members[0].logits.new_tensor(model.shares)
-    labels, logits = members[0].labels, torch.stack([member.logits for member in members], dim=-1)
-    if labels.is_floating_point():
-        outputs = (logits @ shares).view_as(labels)
-        return Predictions(outputs, (outputs - labels).square().mean(1), labels)
-    mixed = (logits.log_softmax(1) + shares.log()).logsumexp(-1)
-    return Predictions(mixed, functional.nll_loss(mixed, labels, reduction="none"), labels)
+def of_test(verdict: Verdict) -> Scores:
+    return verdict.scores | ({UNDEFINED: verdict.undefined} if verdict.undefined else {})
+
+
+def before_finetune(scores: Scores) -> Scores:
+    return {f"{name}_before_finetune": own for name, own in scores.items() if name != UNDEFINED}
+
+
+def _cloned(mixture: Mixture) -> Mixture:
+    return Mixture([member.clone() for member in mixture.members], mixture.shares)
 
 
 async def _tune(

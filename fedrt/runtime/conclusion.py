@@ -3,32 +3,36 @@
 import hashlib
 import itertools
 import platform
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedrt.base.references import spell
 from fedrt.engine.feed import Rows
 from fedrt.results import metrics
 from fedrt.results.hardware import describe_hardware
-from fedrt.runtime.evaluation import Test
+from fedrt.results.versions import migrate_record
+from fedrt.runtime.assessment import UNDEFINED
 from fedrt.runtime.job import Job, versions
 from fedrt.runtime.personalizing import closing_costs
 from fedrt.runtime.placement import Placement
 from fedrt.runtime.store import Key, Store
+from fedrt.scoring import Tally
 
 if TYPE_CHECKING:
     from fedrt.runtime.coordinator import Coordinator
 
 PICTURED_CLASSES, PICTURED_CLIENTS = 200, 500
+# A user's metric may fail in other words for each client.
+MOST_REASONS = 20
 
 
 def conclude(
     coordinator: "Coordinator",
     placement: Placement,
-    test: Test | None,
+    test: Tally | None,
     settle: Callable[[], dict[str, Any]],
 ) -> dict[str, Any]:
     job, store, folder = coordinator.job, coordinator.store, coordinator.folder
@@ -45,11 +49,11 @@ def conclude(
         module = engine.architecture(model.architecture).instantiate(model)
         model_sha256 = folder.write_model(module, job.scaled.transform)
     seen = {key.number for key in store.keys("tally")}
-    scores = members | newcomers
-    folder.write_clients(
-        _client_row(coordinator, client, scores.get(client, {}))
-        for client in sorted(seen | scores.keys())
-    )
+    scores, judge = members | newcomers, evaluator.judge
+    names, clients = list(judge.described), sorted(seen | scores.keys())
+    tested = [migrate_record(store.recall(Key("round", n))) for n in job.window]
+    undefined = _undefined(tested[-1], [own.pop(UNDEFINED, {}) for own in scores.values()])
+    folder.write_clients(names, (_client_row(coordinator, c, scores.get(c, {})) for c in clients))
 
     def records() -> Iterable[dict[str, Any]]:
         return (store.recall(key) for key in store.keys("round"))
@@ -59,9 +63,16 @@ def conclude(
         "algorithm": config.algorithm.model_dump()["name"],
         "personalizes": evaluator.personalizes,
         "rounds": config.rounds,
-        **metrics.over_rounds([store.recall(Key("round", n)) for n in job.window]),
-        **metrics.personalized(members.values()),
-        "newcomer_accuracy": metrics.mean(own["accuracy"] for own in newcomers.values()),
+        "task": job.task.kind,
+        "outputs": job.dataset.outputs,
+        "scored": judge.described,
+        **metrics.over_rounds(names, tested),
+        **metrics.over_clients(names, members.values(), newcomers.values()),
+        "fairness_metric": judge.usual,
+        **metrics.fairness(
+            (own[judge.usual] for own in members.values()), judge.described[judge.usual]["higher"]
+        ),
+        "undefined": undefined,
         "clients": {
             "total": job.partition.clients,
             "newcomers": job.partition.clients - job.members,
@@ -77,7 +88,7 @@ def conclude(
         "delta": privacy and privacy.delta,
         "noise": privacy and ("secret" if job.config.keeps_secret else "public"),
         "public_test": job.public_test,
-        **_chance(job, job.test_rows),
+        **_chance(coordinator, job.test_rows),
         "split_sha256": job.identity["split"],
         "model_sha256": model_sha256,
         "state_sha256": _state_digest(store),
@@ -94,7 +105,7 @@ def conclude(
         "versions": versions() | {"python": platform.python_version()},
         "identity": coordinator.observed(job.identity),
         "model_code": job.model_code,
-        "notes": job.notes,
+        "notes": [*job.notes, *undefined],
     }
     return folder.write_summary(summary)
 
@@ -113,28 +124,38 @@ def _client_row(coordinator: "Coordinator", client: int, scores: metrics.Scores)
         "payload_up": up,
         "newcomer": int(client >= job.members),
         "class_counts": _class_counts(job, client),
-        **(_chance(job, tests) if scores else {}),
+        **(_chance(coordinator, tests) if scores else {}),
     }
 
 
-def _chance(job: Job, rows: Rows) -> metrics.Scores:
+def _undefined(last: dict[str, Any], clients: list[dict[str, str]]) -> list[str]:
+    """A note for each reason why a metric is null."""
+    counts = Counter(pair for own in clients for pair in own.items())
+    return [
+        f"The global model's {name} is undefined, because {reason}."
+        for name, reason in last.get("undefined", {}).items()
+    ] + [
+        f"{name} is undefined for {count:,} of {len(clients):,} clients, because {reason}. "
+        "Means leave them out."
+        for (name, reason), count in counts.most_common(MOST_REASONS)
+    ]
+
+
+def _chance(coordinator: "Coordinator", rows: Rows) -> metrics.Scores:
     """The scores of the best constant answer on these test rows. A user's loss has none."""
-    accuracy, losses = None, {}
-    if len(rows) and job.dataset.classes is None:
-        losses["mse"] = float(job.scaled.test.labels[rows].var(0, np.float64).mean())
-    elif len(rows):
-        counts = np.bincount(job.dataset.test.labels[rows])
-        accuracy, shares = 100 * int(counts.max()) / len(rows), counts[counts > 0] / len(rows)
-        losses["cross_entropy"] = abs(float(shares @ np.log(shares)))
-    return {"chance_accuracy": accuracy, "chance_loss": losses.get(spell(job.config.loss))}
+    job, engine = coordinator.job, coordinator.worker.engine
+    found = job.task.chance(job.scaled.test.labels, rows) if len(rows) else {}
+    scores = {name: found.get(name) for name in (metrics.ALWAYS, *engine.judge.described)}
+    scores["loss"] = found.get(engine.loss.criterion.name)
+    return {f"chance_{name}": value for name, value in scores.items()}
 
 
 def _class_counts(job: Job, client: int) -> list[int] | None:
     """As much as a picture of the partition can show."""
-    classes = job.dataset.classes
+    classes = job.labelled.classes
     if classes is None or classes > PICTURED_CLASSES or client >= PICTURED_CLIENTS:
         return None
-    labels = job.dataset.train.labels[job.partition.rows(client, "train")]
+    labels = job.labelled.train.labels[job.partition.rows(client, "train")]
     counts: list[int] = np.bincount(labels, minlength=classes).tolist()
     return counts
 

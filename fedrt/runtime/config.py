@@ -3,30 +3,35 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, SerializeAsAny, field_serializer
+from pydantic import Field, SerializeAsAny, field_serializer, field_validator
 
 from fedrt.base.options import Options, Part
-from fedrt.base.references import spell
+from fedrt.base.references import is_reference, spell
 from fedrt.data import Source
 from fedrt.engine.options import EngineOptions
 from fedrt.models import Model
 from fedrt.partitions import Partitioner
 from fedrt.plugin.algorithm import Algorithm
 from fedrt.plugin.local import Local
+from fedrt.scoring import metric_name
 from fedrt.simulation.aggregation import Aggregation
 from fedrt.simulation.attacks import Attack
 from fedrt.simulation.compression import Compression
 from fedrt.simulation.devices import Devices
 from fedrt.simulation.privacy import Gaussian, Privacy
+from fedrt.tasks import Task
 
 
 class EvaluationOptions(Part):
     name: Literal["current", "last_local"] = "current"
     """A client is scored with the method's newest model for it, or as its last training left it."""
+    metrics: list[Any] | None = None
+    """Reported before the task's own: names such as `auc`, `file.py:name` for a function of outputs
+    and labels, or torchmetrics objects. Reports rank by the first."""
     every: int = Field(1, ge=0)
     """Rounds between tests of the global model. Those in `eval.window` are always tested."""
     window: int | None = Field(None, ge=1)
-    """`global_accuracy` is the mean over this many last rounds. By default that is the cohort's
+    """`global_<metric>` is the mean over this many last rounds. By default that is the cohort's
     size, as in FedZoo-Bench, but at most a tenth of the run."""
     personal_every: int = Field(0, ge=0)
     """Rounds between evaluations of personal models; 0 for only at the end."""
@@ -37,11 +42,23 @@ class EvaluationOptions(Part):
     validation: Literal["own", "as_test"] = "own"
     """`as_test` scores a client on the validation rows that `partition.local_test` would pick."""
     convergence: bool = False
-    """Record the clients' validation accuracy after local training, before aggregation."""
+    """Record the clients' validation scores after local training, before aggregation."""
     newcomers: float = Field(0.0, ge=0, lt=1)
     """The share of clients, the last ones, that take no part and are scored at the end."""
     newcomer_epochs: int = Field(15, ge=0)
     """The number of one-epoch training calls that a newcomer makes before it is scored."""
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _listed(cls, given: Any) -> Any:
+        metrics = given if isinstance(given, list | tuple | None) else [given]
+        if any(isinstance(own, str) and "," in own.rpartition(":")[2] for own in metrics or ()):
+            raise ValueError("Write several as [auc,f1]")
+        return [own if is_reference(own) else metric_name(own) for own in metrics or ()] or None
+
+    @field_serializer("metrics")
+    def _spell_metrics(self, metrics: list[Any] | None) -> list[str] | None:
+        return metrics and list(map(spell, metrics))
 
 
 class FinetuneOptions(Options):
@@ -89,6 +106,8 @@ class Config(Options):
     """A dataset's name, or `file.py:name`. By default `data.path`, or else `digits`."""
     model: SerializeAsAny[Model]
     """A model's name, `torchvision:NAME` or `file.py:Net`. By default one that suits the data."""
+    task: SerializeAsAny[Task] = Task(name="auto")
+    """What the targets mean: a task's name or `file.py:Class`. By default, the one that fits."""
     partition: SerializeAsAny[Partitioner]
     """How the data is divided. By default `natural` if it has clients, or else `iid`."""
     clients: int | None = Field(None, ge=1)
@@ -102,8 +121,9 @@ class Config(Options):
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the partition, the initial model, the cohorts and every batch."""
     local: Local = Local()
-    loss: Any = "cross_entropy"
-    """`cross_entropy`, `mse`, or `file.py:name` for a function of outputs and labels."""
+    loss: Any = "auto"
+    """The task's own; `cross_entropy`, `bce`, `mse` or `mae`; or `file.py:name` for a function of
+    outputs and labels."""
     personal_init: Literal["shared", "independent"] = "shared"
     """Whether personal models start from the first global model, or each from its own draw."""
     eval: EvaluationOptions = EvaluationOptions()

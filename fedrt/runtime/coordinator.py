@@ -9,21 +9,22 @@ import numpy as np
 from fedrt.base.errors import Diverged, InputError, RunError
 from fedrt.base.streams import seeded
 from fedrt.engine.arithmetic import NONDETERMINISTIC
+from fedrt.results import metrics
 from fedrt.results.folder import RunFolder
 from fedrt.results.identity import FILE, Identity, differences, release_hint
-from fedrt.results.metrics import mean, personalized
 from fedrt.results.observers import Observer
 from fedrt.results.stored import Damaged, StoredRun
 from fedrt.runtime import outliers
 from fedrt.runtime.checkpoints import Checkpoints
 from fedrt.runtime.conclusion import conclude
 from fedrt.runtime.driver import blame
-from fedrt.runtime.evaluation import Evaluator, Test
+from fedrt.runtime.evaluation import Evaluator
 from fedrt.runtime.placement import Placement
 from fedrt.runtime.pool import Pool
 from fedrt.runtime.private import PrivateServer
 from fedrt.runtime.server import NobodyContributed, Server
 from fedrt.runtime.store import Key, Store
+from fedrt.scoring import Tally
 from fedrt.transport.packing import Message, pack
 
 # By default a checkpoint waits until the run has spent this many times the last one's cost.
@@ -173,7 +174,7 @@ class Coordinator:
         self._checkpoint(0)
         self._settle()
 
-    def _round(self, round: int) -> tuple[dict[str, Any], Test | None]:
+    def _round(self, round: int) -> tuple[dict[str, Any], Tally | None]:
         server, options = self.server, self.config.eval
         server.begin(round)
         with (
@@ -184,13 +185,12 @@ class Coordinator:
             self.config.algorithm.server(server)
         activity = server.activity
         test = self.evaluator.test() if self.job.tests(round) else None
-        scores = test.scores() if test else {}
+        names = list(self.evaluator.judge.described)
         record: dict[str, Any] = {
             "round": round,
             "clients": sorted(activity.clients),
             "train_loss": activity.loss_sum / activity.steps if activity.steps else None,
-            "accuracy": scores.get("accuracy"),
-            "test_loss": scores.get("loss"),
+            **metrics.of_round(*self.evaluator.verdict(test) if test else ()),
         }
         if activity.dropped:
             record["dropped"] = sorted(activity.dropped)
@@ -201,10 +201,10 @@ class Coordinator:
         if server.clock:
             record |= {"simulated_seconds": server.now, "discarded": sorted(activity.discarded)}
         if options.convergence:
-            record["validation_accuracy"] = mean(activity.validation)
+            record |= metrics.curves("validation", names, activity.validation)
         if options.personal_every and round % options.personal_every == 0:
-            figures = personalized(self.evaluator.assess(self.evaluator.clients(), test).values())
-            record["personalized_accuracy"] = figures["personalized_accuracy"]
+            scores = self.evaluator.assess(self.evaluator.clients(), test).values()
+            record |= metrics.curves("personalized", names, scores)
         # A checkpoint holds its own round's record, so its time is booked to the next round.
         record |= self._settle()
         if taken := record.keys() & activity.figures.keys():

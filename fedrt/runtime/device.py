@@ -13,10 +13,12 @@ from fedrt.engine.direct import is_affine
 from fedrt.engine.effort import Effort, Pass
 from fedrt.engine.engine import Engine
 from fedrt.engine.feed import Rows
+from fedrt.engine.judge import Verdict
 from fedrt.engine.training import Training, relabel
 from fedrt.partitions import Split
 from fedrt.plugin.device import Device, Predictions, Trained
 from fedrt.plugin.layout import Layout
+from fedrt.plugin.messages import Mixture
 from fedrt.plugin.rules import Rule
 from fedrt.plugin.weights import Weights
 from fedrt.runtime.driver import wait_for
@@ -95,12 +97,13 @@ class SimulatedDevice(Device):
             return Predictions(predictions.logits, predictions.losses * 0, blank)
         return predictions
 
-    def score(self, model: Weights, split: Scored) -> Predictions:
+    def score(self, model: Weights | Mixture, split: Scored) -> Verdict:
         """For the runtime, which alone may ask for the test split."""
+        engine = self._engine
         if split == "test":
-            return self._engine.predict(model, self._engine.test_data, self._rows(split))
+            return engine.judge.verdict(engine.tally(model, engine.test_data, self._rows(split)))
         rows = self._site.job.validation_rows(self.id)
-        return self._engine.predict(model, self._engine.training_data, rows)
+        return engine.judge.verdict(engine.tally(model, engine.training_data, rows))
 
     @property
     def initial(self) -> Weights:
@@ -152,7 +155,8 @@ class SimulatedDevice(Device):
         return replace(training, local=training.local.replace(steps=min(training.steps, fit)))
 
     def _relabel(self, labels: Tensor) -> Tensor:
-        return relabel(labels, self._engine.dataset.outputs, self._hide_labels, self.flip_labels)
+        classes = self._engine.dataset.classes or 0
+        return relabel(labels, classes, self._hide_labels, self.flip_labels)
 
     def _training(
         self,

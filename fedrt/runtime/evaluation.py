@@ -3,43 +3,34 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fedrt.base.streams import seeded, stream
+from fedrt.engine.judge import Judge, Verdict
 from fedrt.plugin.algorithm import Algorithm
 from fedrt.plugin.weights import Weights
 from fedrt.results.metrics import Scores
-from fedrt.runtime.assessment import Personal, before_finetune
+from fedrt.runtime.assessment import Personal, before_finetune, of_test
 from fedrt.runtime.driver import blame
 from fedrt.runtime.server import Server
 from fedrt.runtime.visit import ASSESS, ASSESS_TUNED, EXPORT
-from fedrt.transport.packing import Message, pack
+from fedrt.scoring import Tally, join
+from fedrt.transport.packing import Message, pack, unpack
 
-
-@dataclass(frozen=True)
-class Test:
-    """A model's result on each test example."""
-
-    losses: NDArray[Any]
-    hits: NDArray[np.bool_] | None
-
-    def scores(self, rows: Any = slice(None)) -> Scores:
-        losses = self.losses[rows]
-        if not len(losses):
-            return {"accuracy": None, "loss": None}
-        accuracy = None if self.hits is None else 100 * int(self.hits[rows].sum()) / len(losses)
-        return {"accuracy": accuracy, "loss": float(losses.mean(dtype=np.float64))}
+CPU = torch.device("cpu")
 
 
 class Evaluator:
     def __init__(self, server: Server) -> None:
         self.server, self.job, self.config = server, server.job, server.config
         self.algorithm = server.config.algorithm
+
+    @property
+    def judge(self) -> Judge:
+        return self.server.worker.engine.judge
 
     @property
     def personalizes(self) -> bool:
@@ -50,7 +41,7 @@ class Evaluator:
         with self._evaluating():
             return self.algorithm.global_model(self.server)
 
-    def test(self) -> Test | None:
+    def test(self) -> Tally | None:
         """The global model on the whole test set, of which each worker takes a share."""
         model, size, pool = self.global_model(), len(self.job.test_rows), self.server.pool
         if model is None or not size:
@@ -63,9 +54,11 @@ class Evaluator:
             spans = [(start, min(start + share, size)) for start in range(0, size, share)]
             replies = list(pool.map(Message(body | {"rows": span}, [packet]) for span in spans))
             pool.ledger.book("evaluation", sum(packet.size + r.packets[0].size for r in replies))
-            losses, hits = zip(*(pool.own.unpack(r.packets[0]) for r in replies), strict=True)
-            joined = None if hits[0] is None else torch.cat(hits).cpu().numpy()
-            return Test(torch.cat(losses).cpu().numpy(), joined)
+            return join([unpack(r.packets[0], pool.own.site.layout, CPU) for r in replies])
+
+    def verdict(self, test: Tally) -> Verdict:
+        with self.server.ledger.phase("evaluate", whole=True), blame(self.server.round):
+            return self.judge.verdict(test)
 
     def clients(self, newcomers: bool = False) -> list[int]:
         """Those to evaluate: the same ones every time."""
@@ -78,13 +71,14 @@ class Evaluator:
         drawn = stream(self.config.seed, "evaluated", start).choice(count, limit, replace=False)
         return sorted((drawn + start).tolist())
 
-    def assess(self, clients: list[int], test: Test | None = None) -> dict[int, Scores]:
+    def assess(self, clients: list[int], test: Tally | None = None) -> dict[int, Scores]:
         if not clients:
             return {}
         if not (test and self._serves_global_model(clients)):
             return self._ask(ASSESS, clients)[1]
         with self._evaluating():
-            shared = {c: test.scores(self.job.partition.rows(c, "test")) for c in clients}
+            rows = self.job.partition.rows
+            shared = {c: of_test(self.judge.verdict(test, rows(c, "test"))) for c in clients}
         if not self.config.finetune.epochs:
             return shared
         tuned = self._ask(ASSESS_TUNED, clients)[1]
@@ -108,6 +102,7 @@ class Evaluator:
         """If so, one test pass answers for every client, however much their test sets overlap."""
         return (
             not (self.personalizes or self._overrides("global_model"))
+            and self.judge.by_example
             and self.job.partition.test_sample is None
             and clients[-1] < self.job.members
             and not any(len(self.job.partition.rows(client, "validation")) for client in clients)

@@ -5,17 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 import fedrt
-from fedrt import models
-from fedrt.base import reads
 from fedrt.base.errors import InputError
 from fedrt.base.references import is_reference, resolve
 from fedrt.base.streams import stream
@@ -26,10 +23,13 @@ from fedrt.partitions import Partition
 from fedrt.partitions.scaling import scale_by_client
 from fedrt.results import metrics
 from fedrt.results.identity import CODE, Identity
+from fedrt.runtime.building import build_engine, load_task
 from fedrt.runtime.code import UserCode, digest
 from fedrt.runtime.config import Config
 from fedrt.simulation.devices import Fleet, Timed
 from fedrt.simulation.privacy import Gaussian
+from fedrt.tasks import Task
+from fedrt.tasks.task import stratified
 
 # Up to this many clients, a run that names no cohort takes them all.
 EVERYONE = 100_000
@@ -39,15 +39,23 @@ OF_CODE = ("identity", "code", "model_code")
 @dataclass(frozen=True)
 class Job:
     config: Config
+    task: Task
+    """The one that was chosen, settled for the data and the model."""
     dataset: Dataset
+    labelled: Dataset
+    """The data as the partition saw it, with the task's classes where it has none of its own."""
     partition: Partition
     notes: tuple[str, ...] = ()
 
     @staticmethod
-    def load(config: Config, dataset: Dataset | None = None, notes: tuple[str, ...] = ()) -> "Job":
-        dataset = dataset or load_data(config)
-        partition = config.partition.split(dataset, config.clients, config.seed)
-        return Job(config, dataset, partition, notes or (*dataset.notes, *partition.notes))
+    def load(
+        config: Config, loaded: tuple[Task, Dataset] | None = None, notes: tuple[str, ...] = ()
+    ) -> "Job":
+        task, dataset = loaded or load_task(config)
+        labelled = stratified(task, dataset) if config.partition.by_label else dataset
+        partition = config.partition.split(labelled, config.clients, config.seed)
+        notes = notes or (*labelled.notes, *partition.notes)
+        return Job(config, task, dataset, labelled, partition, notes)
 
     def settled(self, config: Config, notes: Sequence[str]) -> "Job":
         """With choices pinned. Its code is the one that is loaded now, whatever is edited later."""
@@ -81,7 +89,7 @@ class Job:
 
     @cached_property
     def window(self) -> range:
-        """The last rounds, which `global_accuracy` averages."""
+        """The last rounds, which `global_<metric>` averages."""
         rounds = self.config.rounds
         return range(1, rounds + 1)[-metrics.window(self.config.eval.window, self.cohort, rounds) :]
 
@@ -129,9 +137,9 @@ class Job:
         if self.config.eval.validation == "own" or rule not in ("whole", "by_class"):
             return self.partition.rows(client, "validation")
         rows = self._all_validation_rows
-        if rule == "whole" or self.dataset.classes is None:
+        if rule == "whole" or self.labelled.classes is None:
             return rows
-        labels = self.dataset.train.labels
+        labels = self.labelled.train.labels
         held = [labels[self.partition.rows(client, split)] for split in ("train", "validation")]
         return rows[np.isin(labels[rows], np.concatenate(held))]
 
@@ -172,7 +180,7 @@ class Job:
             tried *= 2
 
     def engine(self, device: torch.device) -> Engine:
-        return build_engine(self.config, self.scaled, device)
+        return build_engine(self.config, self.task, self.scaled, device)
 
     @cached_property
     def identity(self) -> Identity:
@@ -196,7 +204,8 @@ class Job:
     @cached_property
     def code(self) -> UserCode:
         config = self.config
-        return UserCode.of([type(config.algorithm), *_users(config.model.name, config.loss)])
+        users = _users(config.model.name, config.loss, config.task.name)
+        return UserCode.of([type(config.algorithm), *users])
 
     @cached_property
     def model_code(self) -> str | None:
@@ -206,36 +215,9 @@ class Job:
         return digest(json.dumps(found, sort_keys=True).encode()) if found else None
 
 
-@reads.watching()
-def build_engine(config: Config, dataset: Dataset, device: torch.device) -> Engine:
-    return Engine(
-        config.engine,
-        dataset,
-        partial(_build, config, dataset),
-        config.loss,
-        config.seed,
-        device,
-        bfloat16=config.precision == "bf16",
-        test_batch=config.eval.batch_size,
-        is_built_in=lambda architecture: not is_reference(architecture or config.model.name),
-    )
-
-
-def _build(config: Config, dataset: Dataset, architecture: str) -> tuple[nn.Module, list[str]]:
-    model = config.model
-    if architecture:
-        model = models.choose(architecture)(name=architecture, init=model.init)
-    module = model.build(dataset)
-    return module, model.head_modules(module)
-
-
 def _users(*names: Any) -> list[Any]:
     return [resolve(n) for n in names if is_reference(n) and "torchvision:" not in str(n)[:12]]
 
 
 def versions() -> dict[str, str]:
     return {"fedrt": fedrt.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
-
-
-def load_data(config: Config) -> Dataset:
-    return config.data.load(config.seed, regression=config.loss != "cross_entropy")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fedrt.base.streams import stream
 from fedrt.plugin.messages import Upload
-from fedrt.runtime.assessment import assess, score
+from fedrt.runtime.assessment import assess, before_finetune, personalize
 from fedrt.runtime.device import SimulatedDevice, Site
 from fedrt.runtime.folding import Fold, split_marks
 from fedrt.runtime.outliers import largest_norm
@@ -74,11 +74,14 @@ class Visit:
             download = self.code.receive(download, self.site.layout, self.stored.copies)
         if procedure in (ASSESS, ASSESS_TUNED, EXPORT):
             newcomer = self.device.id >= self.site.job.members
-            model, report = await assess(
-                self.config, self.device, download, newcomer, untuned_too=procedure == ASSESS
-            )
-            self.report |= report
-            return {"model": model} if procedure == EXPORT else {}
+            untuned, model, costs = await personalize(self.config, self.device, download, newcomer)
+            if procedure == EXPORT:
+                return {"model": model}
+            scores = assess(self.device, model)
+            if untuned is not None and procedure == ASSESS:
+                scores |= before_finetune(assess(self.device, untuned))
+            self.report |= {"scores": scores, "untuned": costs}
+            return {}
         upload = await getattr(self.config.algorithm, procedure)(self.device, **download)
         if isinstance(upload, dict) and not all(isinstance(name, str) for name in upload):
             raise TypeError(f"{procedure} returned a dict with a key that is not a string.")
@@ -117,7 +120,7 @@ class Visit:
         device, stored = self.device, self.stored._replace(state=self.device.state)
         self.report |= {"steps": device.steps, "loss_sum": device.loss_sum}
         if self.config.eval.convergence and device.local_model:
-            self.report["validation"] = score(device, device.local_model, "validation").accuracy
+            self.report["validation"] = device.score(device.local_model, "validation").scores
         if self.config.eval.name == "last_local":
             stored = stored._replace(last=device.local_model or stored.last)
         return Packer(list(stored), payload=False) if any(stored) else None

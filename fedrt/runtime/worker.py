@@ -64,9 +64,8 @@ class Worker:
 
     def _test(self, task: Message) -> Message:
         rows = self.job.test_rows[slice(*task.body["rows"])]
-        predictions = self.engine.predict(self.unpack(task.packets[0]), self.engine.test_data, rows)
-        hits = None if predictions.accuracy is None else predictions.hits
-        return Message({}, [pack([predictions.losses, hits])])
+        tally = self.engine.tally(self.unpack(task.packets[0]), self.engine.test_data, rows)
+        return Message({}, [pack(tally)])
 
     def _visit(self, task: Message) -> Message:
         """The packets are the shared downloads, then each client's own download and its state.

@@ -172,7 +172,9 @@ class Entry:
     def figures(self) -> Figures:
         summary, rounds = self.summary, self.run.rounds
         members = [client for client in self.run.clients if not client.newcomer]
-        own = metrics.personalized([{s: self.score(c, s) for s in SCORES} for c in members])
+        scores = [{s: self.score(c, s) for s in SCORES} for c in members]
+        own = metrics.over_clients(["loss"], scores, [])
+        own |= metrics.fairness((score["accuracy"] for score in scores), higher=True)
         visits = sum(record.cohort or 0 for record in rounds)
         return {
             "global_accuracy": None if self.tuned else summary.global_accuracy,
