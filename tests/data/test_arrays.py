@@ -91,14 +91,14 @@ def test_labels_become_classes_from_zero(load, save, labels, numbered, names):
 @pytest.mark.parametrize(
     ("dtype", "regression", "target", "classes"),
     [
-        (float, False, "auto", 3),
-        (float, True, "auto", None),
-        (int, True, "auto", 3),
+        (float, False, None, 3),
+        (float, True, None, None),
+        (int, True, None, 3),
         (int, True, "values", None),
         (float, True, "classes", 3),
     ],
 )
-def test_the_loss_and_the_type_decide_the_task(load, save, dtype, regression, target, classes):
+def test_labels_come_in_the_form_that_is_asked_for(load, save, dtype, regression, target, classes):
     dataset = load(save(y=LABELS.astype(dtype)), regression=regression, target=target)
     assert dataset.classes == classes
     assert dataset.train.labels.shape == ((12,) if classes else (12, 1))
@@ -144,11 +144,11 @@ def test_a_split_takes_every_row_once_and_each_groups_share(groups, percent, see
             r"nan at index \[7, 1\]",
         ),
         ({"x": FEATURES.astype(float) * 1e300}, {}, r"training inputs of .*data.bin hold"),
-        ({"y": LABELS + 0.5}, {}, "0.5, which is no class.*loss=mse"),
+        ({"y": LABELS + 0.5}, {"target": "classes"}, "0.5, which is no class.*task=values"),
         ({"y": LABELS[:11]}, {}, "12 inputs but 11 labels"),
         ({"y": LABELS * 0}, {}, "nothing to learn"),
         ({"y": np.array([{}] * 12)}, {}, "'y_train' of .* is no plain array"),
-        ({"y": np.array(["a", "b"] * 6)}, {"target": "values"}, "cannot be regression targets"),
+        ({"y": np.array(["a", "b"] * 6)}, {"target": "values"}, "the task needs numbers"),
         ({"x": IMAGES}, {"name": "mnist"}, r"\(3, 32, 32\), but mnist has \(1, 28, 28\)"),
         ({"x": IMAGES, "y": np.arange(12)}, {"name": "cifar10"}, "12 classes, where at most 10"),
         ({"x": IMAGES}, {"mean": [0.5, 0.5]}, "data.mean has 2 values"),

@@ -206,7 +206,7 @@ def test_a_wide_table(read):
 
 def test_prices_do_not_become_classes_unasked(read):
     text = as_text([[i % 7, 1000 * (i // 2)] for i in range(2, 302)], ["rooms", "target"])
-    with pytest.raises(InputError, match=r"150 values.*loss=mse"):
+    with pytest.raises(InputError, match=r"150 values.*task=values"):
         read(text)
     assert read(text, target="classes").classes == 150
 

@@ -217,7 +217,7 @@ def test_regression(data, split, lists):
     examples = Examples(np.zeros((20, 1), np.float32), np.full((20, 1), -0.5, np.float32))
     dataset = replace(data([20]), train=examples, test=examples, classes=None)
     assert list(map(len, lists(split("iid", dataset, 4, local_test="matched"), "test"))) == [5] * 4
-    with pytest.raises(InputError, match="regression"):
+    with pytest.raises(InputError, match="make no classes"):
         split("dirichlet", dataset)
 
 
