@@ -17,6 +17,10 @@ from torch import Tensor
 from fedrt import Batch, Device, FedAvg, Rule, Trained, Upload, Weights
 
 
+def gradient_at(batch: Batch, model: Weights) -> Weights:
+    return batch.accumulate(lambda part: part.forward(model).gradient())
+
+
 class Mix(Rule):
     mine: Weights
     alpha: Tensor
@@ -25,9 +29,9 @@ class Mix(Rule):
     shared_momentum: bool
 
     def step(self, batch: Batch, model: Weights) -> None:
-        gradient = batch.forward(model).gradient()
+        gradient = gradient_at(batch, model)
         torch.lerp(model.flat, self.mine.flat, self.alpha[:, None], out=self.scratch.flat)
-        at_mixture = batch.forward(self.scratch.copy_(self.mine.buffers)).gradient()
+        at_mixture = gradient_at(batch, self.scratch.copy_(self.mine.buffers))
         self.mine.copy_(self.scratch.buffers)
         slope = self.slope(model, at_mixture) if self.adaptive else 0
         at_mixture.flat.mul_(self.alpha[:, None])
@@ -51,7 +55,7 @@ class Mix(Rule):
 class Overwrite(Mix):
     def step(self, batch: Batch, model: Weights) -> None:
         for own in (model, self.mine):
-            self.descend(batch, own, batch.forward(own).gradient())
+            self.descend(batch, own, gradient_at(batch, own))
         self.mine.flat.lerp_(model.flat, 1 - self.alpha[:, None])
 
 

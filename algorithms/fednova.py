@@ -3,8 +3,9 @@ Federated Optimization").
 
     y_i = SGD(w);  w ← w + τ Σ p_i (y_i − w) / a_i,  with τ = Σ p_i a_i
 
-a_i is the total weight of the client's K_i gradients: K_i itself without momentum. With a proximal
-term, a_i = (1 − (1 − ημ)^K_i) / (ημ) and τ = Σ p_i K_i.
+a_i is the total weight of the client's K_i gradients: K_i itself without momentum, and under Adam,
+whose steps keep their length. With a proximal term, a_i = (1 − (1 − ημ)^K_i) / (ημ) and
+τ = Σ p_i K_i.
 """
 
 from typing import Literal

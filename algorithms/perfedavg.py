@@ -7,14 +7,15 @@ FedAvg with a local step that takes two or three batches, where h = g(y − α g
     Hessian-free:  y ← y − β (h − α (g(y + δh; b₃) − g(y − δh; b₃)) / 2δ)
 
 β is `local.lr`, and there is no momentum. Only the pass over b₂ updates BatchNorm statistics.
-A client's own model is w after one step of size α.
+A client's own model is w after one step of size α. That step always takes one batch, so
+`local.accumulate` averages several h.
 """
 
 from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from fedrt import Batch, Device, FedAvg, Rule, Trained, Weights
+from fedrt import Batch, Device, FedAvg, Federation, InputError, Rule, Trained, Weights
 
 
 class FirstOrder(Rule):
@@ -71,6 +72,13 @@ class PerFedAvg(FedAvg):
     delta: PositiveFloat = 0.001
     """δ, the width of the finite difference in `hessian_free`."""
 
+    def setup(self, fed: Federation) -> None:
+        if self.variant == "shared_momentum" and (fed.local.nesterov or fed.local.accumulate > 1):
+            raise InputError(
+                "algorithm.variant=shared_momentum applies plain momentum at every batch. "
+                "Choose another variant, or leave out local.nesterov and local.accumulate."
+            )
+
     async def train(self, device: Device, model: Weights) -> Trained[Any]:
         rule = FirstOrder(model, self.alpha)
         if self.variant == "hessian_free":
@@ -81,6 +89,6 @@ class PerFedAvg(FedAvg):
         return await device.train(model, rule, momentum=0)
 
     async def personal(self, device: Device, model: Weights) -> Weights:
-        plain: dict[str, Any] = {"optimizer": "sgd", "weight_decay": 0, "clip": None}
-        adapted = await device.train(model, epochs=1, steps=1, lr=self.alpha, **plain)
+        plain: dict[str, Any] = {"optimizer": "sgd", "momentum": 0, "weight_decay": 0, "clip": None}
+        adapted = await device.train(model, epochs=1, steps=1, accumulate=1, lr=self.alpha, **plain)
         return adapted.weights | model.buffers

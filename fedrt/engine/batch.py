@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class StackBatch(Batch):
+    following: Sequence["StackBatch"]
+
     def __init__(self, stack: "Stack", shape: Shape, index: int) -> None:
         self.stack, self.supply = stack, stack.supply
         self.window = Window(index, shape.clients, shape.widths[index])
@@ -30,6 +32,17 @@ class StackBatch(Batch):
         # Each row's share of its client's mean loss: 0 for padding.
         self.shares = self.supply.read("shares", self.window)
         self._inputs: dict[bool, Tensor] = {}
+
+    @staticmethod
+    def leading(stack: "Stack", shape: Shape, indices: range) -> "StackBatch":
+        """The first of these batches of a step, with the others following it."""
+        batch, *following = (StackBatch(stack, shape, index) for index in indices)
+        batch.following = following
+        return batch
+
+    def first_output(self) -> "StackOutput | None":
+        """The pass whose loss is recorded."""
+        return next((own.first for own in (self, *self.following) if own.first), None)
 
     def inputs(self, channels_last: bool) -> Tensor:
         if channels_last not in self._inputs:

@@ -28,6 +28,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 HOOKS = ("batches", "loss", "gradient", "step")
+# Any other `local.*` field must have its default.
+# fmt: off
+SUPPORTS = frozenset({
+    "epochs", "steps", "batch_size", "drop_last", "lr", "momentum", "weight_decay",
+    "schedule", "decay", "decay_every", "warmup",
+})
+# fmt: on
 # Fewer examples than this do not repay starting a thread.
 SMALLEST_SHARE = 500
 
@@ -59,7 +66,7 @@ def _chain_for(engine: "Engine", training: Training) -> Chain | None:
         and not (engine.dataset.crop_padding or engine.dataset.flip)
         and training.model.layout is architecture.layout
         and training.steps
-        and (local.optimizer, local.clip) == ("sgd", None)
+        and local.sets_only(SUPPORTS)
         and (chain.takes_images or min(local.batch_size, len(training.rows)) <= LARGEST_DENSE_BATCH)
         and is_affine(training.rule)
         and (frozen := _frozen(chain, training)) is not None

@@ -10,14 +10,23 @@ from fedrt.plugin.layout import overlap
 from fedrt.plugin.local import Local
 from fedrt.plugin.weights import Weights
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8
+EPSILON = 1e-8
+# The `local.*` fields that the kernel follows, and those that have had their effect before it runs.
+# fmt: off
+ONE_PASS_SUPPORTS = frozenset({
+    "lr", "momentum", "weight_decay",
+    "epochs", "steps", "batch_size", "drop_last", "accumulate", "label_smoothing", "clip",
+    "schedule", "decay", "decay_every", "warmup",
+})
+# fmt: on
 
 
 class Optimizer:
     """One model's optimizer. Its memory, for so many clients, is made at the first step."""
 
     def __init__(self, local: Local, memory: dict[str, Any], clients: int, compiled: bool) -> None:
-        self.local, self.clients, self.compiled = local, clients, compiled
+        self.local, self.clients = local, clients
+        self.in_one_pass = compiled and local.sets_only(ONE_PASS_SUPPORTS)
         self.memory: dict[str, Tensor] = memory
 
     def descend(self, model: Weights, gradient: Weights, descent: Tensor | float) -> None:
@@ -25,7 +34,7 @@ class Optimizer:
         local, direction = self.local, gradient.flat
         if local.clip is not None:
             direction.mul_((local.clip / (gradient.norm() + 1e-6)).clamp(max=1)[:, None])
-        if self.compiled and local.optimizer == "sgd" and _suits_kernels(direction):
+        if self.in_one_pass and _suits_kernels(direction):
             self._descend_in_one_pass(model, gradient)
             return
         if local.weight_decay and local.optimizer == "adamw":
@@ -36,7 +45,10 @@ class Optimizer:
             direction = self._adam(direction)
         elif local.momentum:
             velocity = self._recall("velocity", direction)
-            direction = torch.add(direction, velocity, alpha=local.momentum, out=velocity)
+            torch.add(direction, velocity, alpha=local.momentum, out=velocity)
+            direction = (
+                direction.add_(velocity, alpha=local.momentum) if local.nesterov else velocity
+            )
         model.add_(gradient.like(direction), descent)
 
     def _descend_in_one_pass(self, model: Weights, gradient: Weights) -> None:
@@ -53,12 +65,13 @@ class Optimizer:
             )
 
     def _adam(self, gradient: Tensor) -> Tensor:
+        betas = self.local.betas
         # The count is a tensor because a CUDA graph replays no Python.
         steps = self._recall("steps", gradient[:, :1].double()).add_(1)
-        mean = self._recall("mean", gradient).lerp_(gradient, 1 - BETAS[0])
-        square = self._recall("square", gradient).mul_(BETAS[1])
-        square.addcmul_(gradient, gradient, value=1 - BETAS[1])
-        first, second = ((1 - beta**steps).to(gradient.dtype) for beta in BETAS)
+        mean = self._recall("mean", gradient).lerp_(gradient, 1 - betas[0])
+        square = self._recall("square", gradient).mul_(betas[1])
+        square.addcmul_(gradient, gradient, value=1 - betas[1])
+        first, second = ((1 - beta**steps).to(gradient.dtype) for beta in betas)
         scale = torch.div(square, second, out=gradient).sqrt_().add_(EPSILON).mul_(first)
         return torch.div(mean, scale, out=gradient)
 

@@ -20,14 +20,26 @@ class Draws:
     examples: NDArray[np.int64]
     """[..., width]: places among the client's examples. A short batch repeats its last one."""
     sizes: NDArray[np.int64]
+    """0 for the batches that an epoch's last step lacks."""
     keys: NDArray[np.int32]
     """For dropout."""
     jitter: NDArray[np.int64] | None
     """[..., width, 3], when images are augmented."""
 
 
+def count_batches(size: int, local: Local) -> int:
+    """Of an epoch."""
+    whole, rest = divmod(size, local.batch_size)
+    return whole if local.drop_last and whole else whole + bool(rest)
+
+
+def count_gradients(size: int, local: Local, batches: int) -> int:
+    """Of an epoch, when each takes so many batches."""
+    return max(count_batches(size, local) // batches, 1) if size else 0
+
+
 def count_steps(size: int, local: Local, batches: int) -> int:
-    steps = local.epochs * max(-(-size // local.batch_size) // batches, 1) if size else 0
+    steps = local.epochs * -(-count_gradients(size, local, batches) // local.accumulate)
     return steps if local.steps is None else min(steps, local.steps)
 
 
@@ -36,9 +48,12 @@ def draw(
 ) -> Draws:
     """Each epoch has a stream of its own, so training can stop and go on at any epoch."""
     width = min(local.batch_size, size)
-    in_epoch = -(-size // width)
-    # A client with too few batches for one step uses them again.
-    order = (np.arange(max(in_epoch // batches, 1) * batches) % in_epoch).reshape(-1, batches)
+    in_epoch, gradients = count_batches(size, local), count_gradients(size, local, batches)
+    in_step = min(local.accumulate, gradients)
+    slots = np.arange(-(-gradients // in_step) * in_step * batches).reshape(-1, in_step * batches)
+    # A client with too few batches for one gradient uses them again.
+    order = slots % in_epoch
+    sizes = np.minimum(size - order * width, width) * (slots < gradients * batches)
     places = np.minimum(order[..., None] * width + np.arange(width), size - 1)
     steps = count_steps(size, local, batches)
     examples, keys, jitter = [], [], []
@@ -49,10 +64,9 @@ def draw(
         if dataset.crop_padding or dataset.flip:
             limits = [2 * dataset.crop_padding + 1] * 2 + [1 + dataset.flip]
             jitter.append(random.integers(0, limits, (size, 3))[places])
-    sizes = np.tile(np.minimum(size - order * width, width), (len(examples), 1))
     return Draws(
         np.concatenate(examples)[:steps],
-        sizes[:steps],
+        np.tile(sizes, (len(examples), 1))[:steps],
         np.concatenate(keys)[:steps],
         np.concatenate(jitter)[:steps] if jitter else None,
     )

@@ -31,6 +31,14 @@ MOST_BENCHES = 64
 LARGEST_SHARE = 0.125
 # A shape takes a step to warm up and one to capture.
 STEPS_TO_CAPTURE = 2
+# Any other `local.*` field must have its default.
+# fmt: off
+SUPPORTS = frozenset({
+    "epochs", "steps", "batch_size", "drop_last", "label_smoothing", "clip",
+    "optimizer", "lr", "momentum", "nesterov", "betas", "weight_decay",
+    "schedule", "decay", "decay_every", "warmup",
+})
+# fmt: on
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -111,7 +119,7 @@ class Bench(Stack):
     def _release(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def _add_losses(self, losses: Tensor, shares: Tensor) -> None:
+    def add_losses(self, losses: Tensor, shares: Tensor) -> None:
         self.loss_sums[: len(losses)].addcmul_(losses, shares)
 
 
@@ -123,7 +131,8 @@ class Replay:
 
     def takes(self, training: Training) -> bool:
         return (
-            type(training.rule).__module__.startswith(("fedrt.plugin.", "fedrt.algorithms."))
+            training.local.sets_only(SUPPORTS)
+            and type(training.rule).__module__.startswith(("fedrt.plugin.", "fedrt.algorithms."))
             and vars(training.rule).keys() <= training.operands.keys()
             and all(map(_is_data, training.operands.values()))
             and all(map(self.engine.is_built_in, training.architectures))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fedrt.engine.accumulation import Accumulation
 from fedrt.engine.architecture import Bound
 from fedrt.engine.batch import StackBatch
 from fedrt.engine.effort import Pass
@@ -99,11 +100,16 @@ class Stack:
     def step(self, shape: Shape) -> None:
         self.passes = []
         model, rule = self._leading(shape.clients)
-        batches = [StackBatch(self, shape, index) for index in range(len(shape.widths))]
-        batches[0].following = batches[1:]
-        rule.step(batches[0], model)
-        if output := next((batch.first for batch in batches if batch.first), None):
-            self._add_losses(output.loss.detach().view_as(output.shares), output.shares)
+        if self.first.local.accumulate > 1:
+            rule.step(Accumulation(self, shape), model)
+            return
+        batch = StackBatch.leading(self, shape, range(len(shape.widths)))
+        rule.step(batch, model)
+        if output := batch.first_output():
+            self.add_losses(output.loss.detach().view_as(output.shares), output.shares)
+
+    def add_losses(self, losses: Tensor, shares: Tensor) -> None:
+        self.loss_sums[: len(losses)].add_((losses * shares).sum(1))
 
     def trainable(self, layout: Layout) -> Layout:
         return self.first.trainable(layout)
@@ -120,8 +126,10 @@ class Stack:
     def descend(self, model: Weights, gradient: Weights) -> None:
         if model not in self.names:
             raise ValueError("batch.descend moves the model in training or a field of the rule.")
-        optimizer = self.optimizers.setdefault(self.names[model], self._optimizer({}))
-        optimizer.descend(model, gradient, self.descent)
+        name = self.names[model]
+        if name not in self.optimizers:
+            self.optimizers[name] = self._optimizer({})
+        self.optimizers[name].descend(model, gradient, self.descent)
 
     def outcome(self, client: int) -> Outcome:
         def take(tensor: Tensor) -> Tensor:
@@ -135,9 +143,6 @@ class Stack:
 
     def _release(self, tensor: Tensor) -> Tensor:
         return tensor
-
-    def _add_losses(self, losses: Tensor, shares: Tensor) -> None:
-        self.loss_sums[: len(losses)].add_((losses * shares).sum(1))
 
     def _optimizer(self, memory: dict[str, Any]) -> Optimizer:
         return Optimizer(self.first.local, memory, len(self.loss_sums), self.engine.compiled)

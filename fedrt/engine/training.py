@@ -11,7 +11,7 @@ from torch import Tensor
 from fedrt.data.dataset import Dataset
 from fedrt.engine.effort import Effort
 from fedrt.engine.feed import Rows, Table
-from fedrt.engine.plan import Draws, count_steps, draw
+from fedrt.engine.plan import Draws, count_gradients, count_steps, draw
 from fedrt.plugin.device import Trained
 from fedrt.plugin.layout import Layout, intersection
 from fedrt.plugin.local import Local
@@ -66,7 +66,17 @@ class Training:
         operands = tuple(map(_kind, (self.only, *self.operands.values())))
         local = tuple(value for name, value in self.local if name != "steps")
         rule: object = type(self.rule)
-        return rule, local, operands, extras, memory, self.hide_labels, self.flip_labels
+        labels = self.hide_labels, self.flip_labels
+        return rule, local, operands, extras, memory, labels, self._uneven_epoch
+
+    @property
+    def _uneven_epoch(self) -> int | None:
+        """An epoch's gradients, if its last step accumulates fewer than the others.
+
+        A stack cannot sit out a batch for one client: its statistics and its rule would move.
+        """
+        gradients = count_gradients(len(self.rows), self.local, self.rule.batches)
+        return gradients if gradients % self.local.accumulate else None
 
     def relabel(self, table: Table, classes: int) -> Table:
         labels = relabel(table.labels, classes, self.hide_labels, self.flip_labels)
@@ -86,9 +96,11 @@ class Training:
     ) -> Trained[Rule]:
         if self.only is not None:
             weights.copy_(self.model.without(self.only))
-        progress = {"epochs": self.progress["epochs"] + self.local.epochs, "memory": memory}
-        steps = self.steps
-        reach = self.local.step_weight(steps)
+        # Checkpoints of earlier releases lack the count.
+        steps, earlier = self.steps, self.progress.get("steps", 0)
+        epochs = self.progress["epochs"] + self.local.epochs
+        progress = {"epochs": epochs, "steps": earlier + steps, "memory": memory}
+        reach = self.local.step_weight(steps, earlier)
         return Trained(self.model, weights, rule, steps, reach, loss_sum / steps, progress)
 
     def untouched(self) -> Trained[Rule]:

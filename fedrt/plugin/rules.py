@@ -1,13 +1,15 @@
 """Step rules: what one step of local training does, written once for any number of clients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import dataclass_transform
+from typing import TypeVar, dataclass_transform
 
 from torch import Tensor
 
 from fedrt.plugin.weights import Weights
+
+Gradients = TypeVar("Gradients", bound=Weights | tuple[Weights, ...])
 
 
 class Output(ABC):
@@ -54,6 +56,13 @@ class Batch(ABC):
     def predict(self, model: Weights) -> Output:
         """Runs in evaluation mode, without a gradient."""
 
+    def accumulate(self, gradient: Callable[["Batch"], Gradients]) -> Gradients:
+        """The mean of `gradient` over the `local.accumulate` batches of this step, by examples.
+
+        When that option is above 1, `Rule.step` can reach the examples only through this.
+        """
+        return gradient(self)
+
     @abstractmethod
     def descend(self, model: Weights, gradient: Weights) -> None:
         """Takes an optimizer step in place, and may overwrite `gradient`.
@@ -77,7 +86,7 @@ class Rule:
 
     @property
     def batches(self) -> int:
-        """How many batches a step takes. An epoch has at least one step."""
+        """How many batches a gradient takes. An epoch has at least one step."""
         return 1
 
     def loss(self, batch: Batch, output: Output) -> Tensor:
@@ -88,7 +97,7 @@ class Rule:
         return output.gradient(self.loss(batch, output))
 
     def step(self, batch: Batch, model: Weights) -> None:
-        batch.descend(model, self.gradient(batch, model))
+        batch.descend(model, _accumulated(self, batch, model))
 
 
 class Pull(Rule):
@@ -102,7 +111,7 @@ class Pull(Rule):
     outside: bool = False
 
     def step(self, batch: Batch, model: Weights) -> None:
-        gradient = self.gradient(batch, model)
+        gradient = _accumulated(self, batch, model)
         if self.outside:
             batch.descend(model, gradient)
             model.add_(model.only(gradient) - self.anchor, -batch.lr * self.strength)
@@ -117,9 +126,13 @@ class Shift(Rule):
     outside: bool = False
 
     def step(self, batch: Batch, model: Weights) -> None:
-        gradient = self.gradient(batch, model)
+        gradient = _accumulated(self, batch, model)
         if self.outside:
             batch.descend(model, gradient)
             model.add_(self.offset.only(gradient), -batch.lr)
         else:
             batch.descend(model, gradient.add_(self.offset))
+
+
+def _accumulated(rule: Rule, batch: Batch, model: Weights) -> Weights:
+    return batch.accumulate(lambda part: rule.gradient(part, model))
