@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, cast
 
+import torch
 from torch import Tensor
 
 from fedrt.base.errors import InputError
@@ -22,10 +23,12 @@ class Accumulation(Batch):
         self.stack, self.shape, self.lr = stack, shape, stack.lr
         count, together = sum(map(bool, shape.widths)), stack.first.rule.batches
         self.parts = [range(start, start + together) for start in range(0, count, together)]
-        sizes = stack.supply.plan.sizes[stack.supply.step, :count, : shape.clients]
-        sizes = sizes.reshape(len(self.parts), together, -1).sum(1)
-        # Each part's share of its client's mean, as [parts, clients].
-        self.shares = stack.loss_sums.new_tensor(sizes / sizes.sum(0))
+        weights = torch.stack([self._weigh(index) for index in range(count)])
+        weights = weights.view(len(self.parts), together, -1).sum(1)
+        # Where no position counts in any part, a rule's own terms must still arrive.
+        weights += weights.sum(0) == 0
+        self.shares = weights / weights.sum(0)
+        """[parts, clients]"""
         self.recorded: set[range] = set()
 
     def accumulate(self, gradient: Callable[[Batch], Gradients]) -> Gradients:
@@ -46,6 +49,12 @@ class Accumulation(Batch):
 
     def descend(self, model: Weights, gradient: Weights) -> None:
         self.stack.descend(model, gradient)
+
+    def _weigh(self, index: int) -> Tensor:
+        """Each client's examples in a batch, or the positions that its loss counts."""
+        batch = StackBatch(self.stack, self.shape, index)
+        real, counted = batch.shares.sign(), self.stack.engine.loss.weights(batch.labels)
+        return (real if counted is None else real * counted.view_as(real)).sum(1)
 
     def _run(self, gradient: Callable[[Batch], Gradients], part: range, share: Tensor) -> Gradients:
         """The batch, with its inputs and its graphs, is gone when this returns."""

@@ -82,7 +82,7 @@ class StackOutput(Output):
     def __init__(self, batch: StackBatch, model: Weights, training: bool) -> None:
         stack = batch.stack
         self.engine, self.labels, self.shares = stack.engine, batch.labels, batch.shares
-        self.context = batch.context(training)
+        self.context, self.smoothing = batch.context(training), stack.first.local.label_smoothing
         self.trainable: Layout = stack.trainable(model.layout)
         self.bound = stack.bind(model)
         self.kind, self.index = Pass(model.architecture, training), batch.window.batch
@@ -95,7 +95,7 @@ class StackOutput(Output):
 
     @cached_property
     def loss(self) -> Tensor:
-        return self.engine.loss(self.logits, self.labels, self.context)
+        return self.engine.loss(self.logits, self.labels, self.context, self.smoothing)
 
     def gradient(self, loss: Tensor | None = None) -> Weights:
         loss = self.loss if loss is None else loss

@@ -1,9 +1,12 @@
 """Whole runs and methods under accumulation, Nesterov's momentum and the rest of the recipe."""
 
+import numpy as np
 import pytest
+from torch import nn
 
 import fedrt
 from fedrt import InputError
+from fedrt.data import Dataset, Examples
 from fedrt.launcher.configure import configure
 from fedrt.launcher.settings import parse_words
 from fedrt.plugin.local import Local
@@ -22,6 +25,37 @@ def test_a_step_of_its_own_accumulates_to_a_larger_batch(method):
     assert_same(small.model, large.model)
     assert_same(small.states[3]["personal"], large.states[3]["personal"])
     assert small.summary["client_flops"] == large.summary["client_flops"]
+
+
+def test_accumulation_weighs_a_batch_by_its_counted_positions():
+    random = np.random.default_rng(0)
+    tokens, labels = random.integers(0, 3, (2, 20, 5))
+    labels[random.random(labels.shape) < 0.6] = -100
+    examples = Examples(tokens, labels, np.repeat([0, 1], [7, 13]))
+    data = Dataset(examples, examples, None, ("a", "b"), vocabulary=3)
+    small, large = (
+        Run(
+            "fedavg",
+            data=data,
+            model=lambda: nn.Embedding(3, 3).double(),
+            task="positions",
+            local={"batch_size": 6 // k, "accumulate": k},
+        )
+        for k in (3, 1)
+    )
+    assert_same(small.model, large.model)
+    assert small.rounds[0]["train_loss"] == pytest.approx(large.rounds[0]["train_loss"])
+
+
+def test_smoothing_is_for_training_with_a_cross_entropy():
+    plain, smooth = (
+        Run("fedavg", rounds=1, local={"lr": 0, "label_smoothing": own}).rounds[0]
+        for own in (0, 0.5)
+    )
+    assert smooth["loss"] == plain["loss"]
+    assert smooth["train_loss"] != plain["train_loss"]
+    with pytest.raises(InputError, match=r"local\.label_smoothing"):
+        Run("fedavg", loss="mse", local={"label_smoothing": 0.1})
 
 
 def test_scaffold_s_control_equals_a_constant_gradient():
