@@ -32,7 +32,9 @@ def test_accumulation_weighs_a_batch_by_its_counted_positions():
     tokens, labels = random.integers(0, 3, (2, 20, 5))
     labels[random.random(labels.shape) < 0.6] = -100
     examples = Examples(tokens, labels, np.repeat([0, 1], [7, 13]))
-    data = Dataset(examples, examples, None, ("a", "b"), vocabulary=3)
+    data = Dataset(
+        examples, examples, None, target_shape=(5,), client_names=("a", "b"), vocabulary=3
+    )
     small, large = (
         Run(
             "fedavg",
@@ -52,7 +54,7 @@ def test_smoothing_is_for_training_with_a_cross_entropy():
         Run("fedavg", rounds=1, local={"lr": 0, "label_smoothing": own}).rounds[0]
         for own in (0, 0.5)
     )
-    assert smooth["loss"] == plain["loss"]
+    assert smooth["test_loss"] == plain["test_loss"]
     assert smooth["train_loss"] != plain["train_loss"]
     with pytest.raises(InputError, match=r"local\.label_smoothing"):
         Run("fedavg", loss="mse", local={"label_smoothing": 0.1})
