@@ -5,8 +5,8 @@ Federated Learning").
     w ← Adam(Σ p_i y_i) on τ² KL(softmax(z / τ) ‖ softmax(logits / τ))
 
 The paper stops distilling by a labelled set on the server; here the number of epochs is fixed, and
-the cosine schedule moves once an epoch. All clients share one architecture. A regression model
-learns z by its squared error. FedZoo-Bench's clients train with `local.optimizer=adam`.
+the cosine schedule moves once an epoch. All clients share one architecture. Outputs that are no
+logits learn z by squared error. FedZoo-Bench's clients train with `local.optimizer=adam`.
 """
 
 from typing import Any, ClassVar, Literal
@@ -14,7 +14,6 @@ from typing import Any, ClassVar, Literal
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn import functional
 
 from fedrt import Batch, Device, FedAvg, Federation, Output, Rule, Upload, Weights
 
@@ -23,13 +22,7 @@ class Distil(Rule):
     temperature: float
 
     def loss(self, batch: Batch, output: Output) -> Tensor:
-        if batch.labels.is_floating_point():
-            return (output.logits - batch.extras).square().view_as(batch.labels).mean(1)
-        student, teacher = (
-            (logits / self.temperature).log_softmax(1) for logits in (output.logits, batch.extras)
-        )
-        divergence = functional.kl_div(student, teacher, reduction="none", log_target=True)
-        return self.temperature**2 * divergence.sum(1)
+        return output.divergence(batch.extras, self.temperature)
 
 
 class FedDF(FedAvg):
@@ -62,8 +55,10 @@ class FedDF(FedAvg):
 
     async def distil(self, pool: Device, student: Weights, teachers: list[Weights]) -> Weights:
         logits = torch.stack([(await pool.predict(model)).logits for model in teachers]).mean(0)
-        adam = pool.local.replace(optimizer="adam", epochs=1, steps=None, weight_decay=0, clip=None)
-        adam = adam.replace(
+        # From the defaults, since the clients' recipe is not the server's.
+        adam = type(pool.local)(
+            optimizer="adam",
+            epochs=1,
             batch_size=self.distil_batch_size,
             lr=self.distil_lr,
             schedule=self.distil_schedule,

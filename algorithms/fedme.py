@@ -47,7 +47,7 @@ class FedMe(Algorithm):
 
     @property
     def needs(self) -> set[str]:
-        return {"classes", "validation"} | ({"unlabelled"} if self.cluster_rounds else set())
+        return {"validation"} | ({"unlabelled"} if self.cluster_rounds else set())
 
     def setup(self, fed: Federation) -> None:
         if fed.cohort < 2:

@@ -12,7 +12,6 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat
 from torch import Tensor
-from torch.nn.functional import kl_div
 
 from fedrt import Batch, Device, FedAvg, Federation, Output, Rule, Trained, Upload, Weights
 
@@ -25,15 +24,20 @@ class Mutual(Rule):
     peer_blend: tuple[float, float] = (1, 1)
 
     def step(self, batch: Batch, model: Weights) -> None:
+        mine, theirs = batch.accumulate(lambda part: self.gradients(part, model))
+        batch.descend(model, mine)
+        batch.descend(self.peer, theirs)
+
+    def gradients(self, batch: Batch, model: Weights) -> tuple[Weights, Weights]:
         mine, theirs = batch.forward(model), batch.forward(self.peer)
-        batch.descend(model, mine.gradient(taught(mine, theirs, *self.blend)))
-        batch.descend(self.peer, theirs.gradient(taught(theirs, mine, *self.peer_blend)))
+        return (
+            mine.gradient(taught(mine, theirs, *self.blend)),
+            theirs.gradient(taught(theirs, mine, *self.peer_blend)),
+        )
 
 
 def taught(student: Output, teacher: Output, by_labels: float, by_teacher: float) -> Tensor:
-    guess, target = student.logits.log_softmax(1), teacher.logits.detach().log_softmax(1)
-    divergence = kl_div(guess, target, reduction="none", log_target=True).sum(1)
-    return by_labels * student.loss + by_teacher * divergence
+    return by_labels * student.loss + by_teacher * student.divergence(teacher.logits)
 
 
 class FML(FedAvg):
@@ -53,10 +57,6 @@ class FML(FedAvg):
     """Whether a client counts by its number of examples, or all count alike."""
     final_update: bool = False
     """Train once more against the last global model before evaluation, as FedBench does."""
-
-    @property
-    def needs(self) -> set[str]:
-        return {"classes"}
 
     def setup(self, fed: Federation) -> None:
         for name in self.architectures:

@@ -82,6 +82,8 @@ def _check_task(job: Job, engine: Engine) -> str:
     architecture, judge = engine.architecture(""), engine.judge
     model = Weights.of(architecture.module, architecture.layout)
     rows = np.arange(min(len(job.dataset.train), TRIAL_EXAMPLES))
+    if job.config.local.label_smoothing:
+        engine.loss.criterion.require_smoothing()
     with blame(0), seeded("probe"):
         judge.verdict(engine.tally(model, engine.training_data, rows))
     task = spell(job.task.name).rpartition(":")[2]

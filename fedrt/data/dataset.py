@@ -31,10 +31,6 @@ class Dataset:
     test: Examples
     classes: int | None
     """The number of classes, or None unless each label is one."""
-    target_shape: tuple[int, ...] = ()
-    """The shape that each label was given in."""
-    width: int | None = None
-    """How many outputs a model that sizes itself gets, if the task has its own number."""
     client_names: tuple[str, ...] = ()
     devices: "Devices | None" = None
     """Set if examples are made on demand. A split can then be indexed, but never read whole."""
@@ -57,6 +53,10 @@ class Dataset:
     """The `data.*` options whose part of the transform or the model's shape came from the rows."""
     fingerprint: str = ""
     """A hash of the stored examples, which hosts and resumed runs compare."""
+    target_shape: tuple[int, ...] = ()
+    """The shape that each label was given in."""
+    width: int | None = None
+    """How many outputs a model that sizes itself gets, if the task has its own number."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from fedrt.engine.effort import Pass
 from fedrt.engine.plan import Shape
 from fedrt.engine.supply import Window
 from fedrt.plugin.layout import Layout
-from fedrt.plugin.rules import Batch, Output
+from fedrt.plugin.rules import Batch, Output, Rule
 from fedrt.plugin.weights import Weights
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class StackOutput(Output):
     def __init__(self, batch: StackBatch, model: Weights, training: bool) -> None:
         stack = batch.stack
         self.engine, self.labels, self.shares = stack.engine, batch.labels, batch.shares
-        self.context, self.smoothing = batch.context(training), stack.first.local.label_smoothing
+        self.context, self.first = batch.context(training), stack.first
         self.trainable: Layout = stack.trainable(model.layout)
         self.bound = stack.bind(model)
         self.kind, self.index = Pass(model.architecture, training), batch.window.batch
@@ -95,7 +95,13 @@ class StackOutput(Output):
 
     @cached_property
     def loss(self) -> Tensor:
-        return self.engine.loss(self.logits, self.labels, self.context, self.smoothing)
+        loss, batch = self.engine.loss, (self.logits, self.labels, self.context)
+        found = loss(*batch, self.first.local.label_smoothing)
+        # A rule's own loss may weigh each example, which the batch's mean would not let it.
+        return found if type(self.first.rule).loss is Rule.loss else loss.apart(found, *batch)
+
+    def divergence(self, teacher: Tensor, temperature: float = 1.0) -> Tensor:
+        return self.engine.loss.task.divergence(self.logits, teacher.detach(), temperature)
 
     def gradient(self, loss: Tensor | None = None) -> Weights:
         loss = self.loss if loss is None else loss

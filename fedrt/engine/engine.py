@@ -188,9 +188,10 @@ class Engine:
             return
         table, places = self.training_data.open(training.rows)
         draws = draw(self.dataset, len(places), training.local, training.key, 1, 0)
-        for step, size in enumerate(draws.sizes[:, 0]):
-            rows = places[draws.examples[step, 0, :size]]
-            jitter = None if draws.jitter is None else draws.jitter[step, 0, :size]
+        for step, batch in np.argwhere(draws.sizes):
+            real = step, batch, slice(draws.sizes[step, batch])
+            rows = places[draws.examples[real]]
+            jitter = None if draws.jitter is None else draws.jitter[real]
             moves = None if jitter is None else torch.from_numpy(jitter).to(self.device)
             yield table.inputs(rows, moves), table.labels[rows]
 

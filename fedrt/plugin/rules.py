@@ -25,6 +25,10 @@ class Output(ABC):
         """The run's loss for each example."""
 
     @abstractmethod
+    def divergence(self, teacher: Tensor, temperature: float = 1.0) -> Tensor:
+        """From a teacher's outputs, for each example: τ² KL of logits, else the squared error."""
+
+    @abstractmethod
     def gradient(self, loss: Tensor | None = None) -> Weights:
         """The gradient of the batch mean of a per-example loss, by default `self.loss`."""
 

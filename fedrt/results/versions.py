@@ -19,6 +19,8 @@ def first_defaults(settings: Layer) -> Layer:
     found: Layer = {"data.scale": "pooled", "data.text": "listed", "eval.validation": "own"}
     # No table with a gap was read then, so filling them changes nothing.
     found |= {"data.missing": "median", "data.names": "auto"}
+    found |= {"local.accumulate": 1, "local.drop_last": False, "local.label_smoothing": 0.0}
+    found |= {"local.nesterov": False, "local.betas": [0.9, 0.999], "local.warmup": 0}
     if settings.get("partition.name") in _BY_LABEL:
         found["partition.local_test"] = "by_class"
     if settings.get("devices.name", "none") != "none":

@@ -124,7 +124,8 @@ class SimulatedDevice(Device):
         return self.effort.follow(architecture.instantiate(model), architecture.layout)
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        training = self._within_budget(self._training(self._site.initial, Rule()), 1)
+        training = self._training(self._site.initial, Rule())
+        training = self._within_budget(training, self.local.accumulate)
         for inputs, labels in self._engine.batches(training):
             yield inputs, self._relabel(labels)
 
@@ -140,7 +141,8 @@ class SimulatedDevice(Device):
 
     async def _charge_a_step(self, training: Training) -> float:
         """Only a step shows what a rule of its own runs, so one is tried and thrown away."""
-        if is_affine(training.rule) or self._site.job.charges_steps:
+        is_plain = is_affine(training.rule) and training.local.accumulate == 1
+        if is_plain or self._site.job.charges_steps:
             return 1
         trial = replace(training, local=training.local.replace(steps=1), effort=Effort())
         await wait_for(trial)

@@ -17,7 +17,7 @@ from fedrt.data.spelling import listed
 from fedrt.data.targets import Form
 from fedrt.scoring import Kind
 from fedrt.tasks import losses
-from fedrt.tasks.task import Task, Trial, relabelled, squeezed
+from fedrt.tasks.task import Task, Trial, relabelled, squeezed, target_shape
 
 _RESHAPING = ("View", "Unsafe", "Reshape", "Squeeze", "Unsqueeze", "Select", "Clone", "Permute")
 
@@ -61,6 +61,8 @@ class Classes(Categorical):
     }
 
     def encode(self, dataset: Dataset) -> Dataset:
+        if not dataset.classes:
+            raise InputError("task=classes needs classes, and this data has numbers. Remove it.")
         return dataset
 
     def fit(self, dataset: Dataset, trial: Trial) -> tuple[Self, Dataset]:
@@ -135,7 +137,7 @@ class Binary(YesOrNo):
 
     def encode(self, dataset: Dataset) -> Dataset:
         if dataset.classes is None:
-            if squeezed(dataset.target_shape) or not are_bits(dataset):
+            if squeezed(target_shape(dataset)) or not are_bits(dataset):
                 raise InputError("task=binary needs a label of 0 or 1 for each example.")
             return replace(super().encode(dataset), width=1)
         names = dataset.transform.get("classes", range(dataset.classes))
@@ -174,13 +176,13 @@ class Multilabel(YesOrNo):
     built_in_losses: ClassVar[dict[str, Callable[..., Tensor]]] = {"bce": losses.bce}
 
     def encode(self, dataset: Dataset) -> Dataset:
-        if len(dataset.target_shape) != 1 or not are_bits(dataset):
+        if len(target_shape(dataset)) != 1 or not are_bits(dataset):
             raise InputError(
                 "task=multilabel needs a row of 0s and 1s for each example, but a label has shape "
-                f"{list(dataset.target_shape)} and values from {dataset.train.labels.min():g} to "
+                f"{list(target_shape(dataset))} and values from {dataset.train.labels.min():g} to "
                 f"{dataset.train.labels.max():g}. In a table, list the columns in data.label."
             )
-        return replace(dataset, width=dataset.target_shape[0])
+        return replace(dataset, width=target_shape(dataset)[0])
 
     def fit(self, dataset: Dataset, trial: Trial) -> tuple[Self, Dataset]:
         if trial.shape != (dataset.outputs,):

@@ -1,7 +1,7 @@
 """The one place where a task is chosen: by name, or from the targets, the outputs and the loss."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from fedrt.data.targets import Wanted
 from fedrt.tasks.categorical import Binary, Classes, Multilabel, YesOrNo, are_bits
 from fedrt.tasks.criterion import AUTO, Criterion, is_own
 from fedrt.tasks.positions import Positions
-from fedrt.tasks.task import Task, Trial, relabelled, squeezed
+from fedrt.tasks.task import Task, Trial, relabelled, squeezed, target_shape
 from fedrt.tasks.values import Values
 
 Candidates = Iterator[tuple[type[Task], Dataset]]
@@ -70,7 +70,7 @@ class Choice:
         elif regression or not _are_whole(dataset):
             kinds = [Values]
         else:
-            is_row = len(dataset.target_shape) == 1 and are_bits(dataset)
+            is_row = len(target_shape(dataset)) == 1 and are_bits(dataset)
             kinds = [Multilabel, Positions] if is_row else [Positions]
         suited = [kind for kind in kinds if self.loss in (AUTO, *kind.built_in_losses)]
         for kind in suited or ([] if regression else kinds):
@@ -90,7 +90,7 @@ class Choice:
             if are_named or names == [0, 1]:
                 yield Binary, dataset
             # Numbers reach the loss as they were written. Names have only their positions.
-            yield Task, replace(dataset, target_shape=()) if are_named else self._numbers()
+            yield Task, dataset if are_named else self._numbers()
             return
         if self._holds_classes(dataset):
             yield Classes, self.read(Wanted("classes"))
@@ -104,7 +104,7 @@ class Choice:
     def _holds_classes(self, dataset: Dataset) -> bool:
         """A file's whole numbers are classes if the model and the loss take them as such."""
         labels = dataset.train.labels
-        if squeezed(dataset.target_shape) or not _are_whole(dataset) or are_measurements(labels):
+        if squeezed(target_shape(dataset)) or not _are_whole(dataset) or are_measurements(labels):
             return False
         found = np.unique(np.concatenate([labels, dataset.test.labels]))
         # Marks of rows without a label are no classes.

@@ -15,7 +15,7 @@ from fedrt.data.unlabelled import NO_LABEL
 from fedrt.scoring import Kind
 from fedrt.tasks import losses
 from fedrt.tasks.categorical import YesOrNo
-from fedrt.tasks.task import Trial, squeezed
+from fedrt.tasks.task import Trial, squeezed, target_shape
 
 _AXES: dict[str | None, int] = {"first": 1, "last": -1}
 # Labels are looked through in pieces of about this many.
@@ -41,7 +41,7 @@ class Positions(YesOrNo):
     }
 
     def encode(self, dataset: Dataset) -> Dataset:
-        if not squeezed(dataset.target_shape):
+        if not squeezed(target_shape(dataset)):
             raise InputError(
                 "task=positions needs a class for each token or pixel, but each example has one "
                 "label. Set task=classes."

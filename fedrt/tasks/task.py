@@ -1,5 +1,6 @@
 """The base class of every task."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -67,7 +68,7 @@ class Task(Part):
 
     def encode(self, dataset: Dataset) -> Dataset:
         """The data with this task's targets. It raises `InputError` if they are of another form."""
-        return relabelled(dataset, lambda labels: labels.reshape(-1, *dataset.target_shape))
+        return relabelled(dataset, lambda labels: labels.reshape(-1, *target_shape(dataset)))
 
     def fit(self, dataset: Dataset, trial: Trial) -> tuple[Self, Dataset]:
         """Both, settled for this model. It raises `InputError` if the outputs do not fit."""
@@ -115,6 +116,12 @@ def stratified(task: Task, dataset: Dataset) -> Dataset:
     train, test = (replace(own, labels=np.asarray(labels, np.int64)) for own, labels in splits)
     classes = int(max(train.labels.max(), test.labels.max())) + 1
     return replace(dataset, train=train, test=test, classes=classes, width=None)
+
+
+def target_shape(dataset: Dataset) -> tuple[int, ...]:
+    """The one that each label was given in, unless reading made a class of it."""
+    stored = dataset.train.labels.shape[1:]
+    return dataset.target_shape if math.prod(dataset.target_shape) == math.prod(stored) else stored
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from fedrt.data.raw import Array
 from fedrt.data.targets import Form
 from fedrt.scoring import Kind
 from fedrt.tasks import losses
-from fedrt.tasks.task import Task, Trial, squeezed
+from fedrt.tasks.task import Task, Trial, squeezed, target_shape
 
 
 class Values(Task):
@@ -36,7 +36,7 @@ class Values(Task):
         return dataset
 
     def fit(self, dataset: Dataset, trial: Trial) -> tuple[Self, Dataset]:
-        shapes = dataset.target_shape, (dataset.outputs,)
+        shapes = target_shape(dataset), (dataset.outputs,)
         if squeezed(trial.shape) not in map(squeezed, shapes):
             raise trial.misfit(f"{dataset.outputs} regression targets", *(shapes[0] or [1]))
         return self, dataset

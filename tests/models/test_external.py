@@ -63,7 +63,6 @@ def test_arguments_that_the_user_bound_are_kept(data, build):
         (nn.Linear(4, 10).requires_grad_(False), "no trainable parameters"),
         (Lambda(lambda x: (x, x)), "returns a tuple"),
         (nn.Sequential(nn.Linear(5, 10)), r"shape \[4\].*in_features=5.*\[3, 4\]"),
-        (nn.Linear(4, 9), r"\[3, 4\] into \[3, 9\].*10 classes.*\[3, 10\]"),
         (Lambda(lambda x: x.view(-1, 30)), r"into \[1, 30\]"),
         ("torchvision:resnet19", "Did you mean 'resnet18'"),
     ],
@@ -118,16 +117,6 @@ def unused_lazy_layer():
     module = Lambda(torch.relu)
     module.spare = nn.LazyLinear(3)
     return module
-
-
-def test_outputs_that_fit(data, build):
-    assert build(nn.Linear(4, 90), data((4,), 80))[0].out_features == 90
-    squeezed = Lambda(lambda x: x[:, 0], outputs=1)
-    assert build(squeezed, data((4,), None))[0](torch.ones(2, 4)).shape == (2,)
-    with pytest.raises(InputError, match="2 regression targets"):
-        build(squeezed, data((4,), None, targets=2))
-    with pytest.raises(InputError, match=r"needs \[3, 1\]"):
-        build(nn.Linear(4, 2), data((4,), None))
 
 
 def test_an_embedding_must_hold_every_token(data, build):

@@ -33,6 +33,7 @@ def by_label(outputs, labels):
     ("task", "outputs", "labels", "loss", "handed"),
     [
         ("classes", 3, whole(3), nn.CrossEntropyLoss(label_smoothing=0.1), None),
+        ("own", 0, drawn(), nn.L1Loss(), None),
         ("classes", 9, 3 + 2 * whole(3), nn.CrossEntropyLoss(torch.arange(1.0, 10)), None),
         ("binary", 1, whole(2), nn.BCEWithLogitsLoss(), lambda y: y[:, None].float()),
         ("binary", 1, whole(2).float(), by_label, None),
@@ -46,7 +47,7 @@ def by_label(outputs, labels):
 def test_ones_own_loss_gets_the_targets_as_they_were_written(
     train, tmp_path, source, task, outputs, labels, loss, handed
 ):
-    model = net(outputs)
+    model = net(outputs) if outputs else net(1, nn.Flatten(0))
     settings = table(tmp_path, X, labels) if source == "table" else sites(X, labels)
     result = train(model=model, loss=loss, **settings)
     expected = fedavg(model, X, handed(labels) if handed else labels, loss)
