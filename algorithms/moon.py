@@ -25,8 +25,9 @@ class Contrast(Rule):
     temperature: float
 
     def loss(self, batch: Batch, output: Output) -> Tensor:
+        own = output.features.flatten(1)
         near, far = (
-            functional.cosine_similarity(output.features, batch.predict(model).features)
+            functional.cosine_similarity(own, batch.predict(model).features.flatten(1))
             for model in (self.toward, self.away)
         )
         return output.loss + self.mu * functional.softplus((far - near) / self.temperature)

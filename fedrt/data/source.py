@@ -57,7 +57,7 @@ class Source(Reading):
             dataset = prepare(found, self, Known(), wanted, spell(self.name))
             # Nothing tells whether code would return the same again, so it is run and compared.
             key = [store.fingerprint(dataset), dataset.transform, dataset.notes]
-            return store.cached([*key, dataset.target_shape], "", lambda: dataset)
+            return store.cached([*key, dataset.target_shape, dataset.fitted], "", lambda: dataset)
 
         return decode
 

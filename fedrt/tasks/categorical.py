@@ -74,7 +74,8 @@ class Classes(Categorical):
         if names == list(range(len(names))):
             return self, dataset
         fit = all(isinstance(name, int) and 0 <= name < trial.shape[0] for name in names)
-        if fit and not (trial.sizes_itself or self.recode):
+        # An order that the user has listed stands.
+        if fit and "classes" in dataset.fitted and not (trial.sizes_itself or self.recode):
             return self, _as_numbered(dataset, np.array(names), trial.shape[0])
         note = f"Classes are numbered from 0 in this order: {listed(names, 10)}."
         return self, replace(dataset, notes=(*dataset.notes, note))

@@ -97,7 +97,7 @@ def test_labels_that_fit_the_outputs_keep_their_numbers(train, model, settings, 
 def test_the_positive_labels_make_a_task_binary(train, tmp_path):
     stages, model = whole(4), net(1)
     settings = table(tmp_path, X, stages)
-    with pytest.raises(fedrt.InputError, match="has 0, 1, 2, 3.*data.positive"):
+    with pytest.raises(fedrt.InputError, match=r"has 0, 1, 2, 3.*data.positive"):
         train(task="binary", **settings)
     with pytest.raises(fedrt.InputError, match="has '4', which is no label"):
         train(**settings, **{"data.positive": [3, 4]})

@@ -159,14 +159,14 @@ def test_labels_are_smoothed_in_training_alone(train, case, loss):
 
 
 def test_smoothing_is_refused_where_it_would_do_nothing(train):
-    with pytest.raises(fedrt.InputError, match="label_smoothing.*not to the loss mse"):
+    with pytest.raises(fedrt.InputError, match=r"label_smoothing.*not to the loss mse"):
         train(**sites(X, drawn()), **{"local.label_smoothing": 0.1})
 
 
 def test_a_label_that_does_not_count_can_be_named(train):
     model, targets = pixels(3), whole(4, 4)
     void = targets.masked_fill(targets == 3, 255).byte()
-    with pytest.raises(fedrt.InputError, match="task.ignore=255"):
+    with pytest.raises(fedrt.InputError, match=r"task.ignore=255"):
         train(model=model, **sites(SEQUENCES, void))
     result = train(model=model, task={"name": "positions", "ignore": 255}, **sites(SEQUENCES, void))
     expected = fedavg(model, SEQUENCES, targets, nn.CrossEntropyLoss(ignore_index=3))
