@@ -118,7 +118,7 @@ def test_a_method_from_a_file_reaches_a_new_process_and_a_lock_is_refused(tmp_pa
     assert b"alpha=0.01" in subprocess.check_output([sys.executable, "-c", opening], input=shipment)
     lock = threading.Lock()
     with pytest.raises(fedrt.InputError, match="cannot reach the workers"):
-        Shipment.of(load_job([{"loss": lambda outputs, labels: lock}]))
+        Shipment.of(load_job([{"loss": lambda outputs, labels: lock and outputs.mean()}]))
 
 
 def test_a_run_that_is_refused_in_round_1_leaves_no_folder(train, tmp_path):
