@@ -58,6 +58,8 @@ class PACFL(FedAvg):
 
     async def sign(self, device: Device) -> Upload:
         inputs, labels = device.examples()
+        if not isinstance(inputs, Tensor):
+            raise InputError("PACFL compares a single input, and these examples have several.")
         parts = [inputs]
         if self.signature == "per_class" and device.size:
             parts = [inputs[labels == label] for label in labels.unique()]

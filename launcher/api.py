@@ -8,7 +8,7 @@ from fedrt.base.options import Part
 from fedrt.base.streams import seeded
 from fedrt.base.toml import Layer, flatten
 from fedrt.launcher import torchrun
-from fedrt.launcher.configure import PARTS, SECTIONS
+from fedrt.launcher.configure import PARTS, SECTIONS, holds_options
 from fedrt.launcher.result import Result
 from fedrt.launcher.settings import read_source
 from fedrt.launcher.start import OnRound, saved_layers, start
@@ -59,7 +59,7 @@ def as_layer(settings: dict[str, Any]) -> Layer:
         if key in ("algorithm", "task") and isinstance(value, Part):
             options = {name: getattr(value, name) for name in value.model_fields_set - {"name"}}
             layer |= {key: type(value)} | {f"{key}.{k}": v for k, v in options.items()}
-        elif key in SECTIONS and isinstance(value, dict) and "x_train" not in value:
+        elif key in SECTIONS and holds_options(key, value):
             layer |= {f"{key}.{option}": own for option, own in value.items()}
         elif isinstance(value, dict) and key not in SECTIONS and "." not in key:
             layer |= flatten(value, f"{key}.")
@@ -70,5 +70,5 @@ def as_layer(settings: dict[str, Any]) -> Layer:
 
 def objects_in(layer: Layer) -> Layer:
     named = {key.removesuffix(".name"): value for key, value in layer.items()}
-    keys = (*PARTS, "loss", "eval.metrics")
+    keys = (*PARTS, "loss", "eval.metrics", "data.collate_fn")
     return {key: own for key, own in named.items() if key in keys and not isinstance(own, str)}

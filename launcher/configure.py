@@ -65,6 +65,11 @@ def configure(layers: Sequence[Layer], model: str = "mlp", partition: str = "iid
     return build_options(Config, values, "")
 
 
+def holds_options(key: str, value: Any) -> bool:
+    """`local={"lr": 0.1}` does, and `data={"x": ..., "y": ...}` does not."""
+    return isinstance(value, dict) and not (key in ("data", "data.name") and data.is_data(value))
+
+
 def method_settings(preset: Layer, typed: Layer) -> Layer:
     """What the chosen method gets by its defaults or the preset, where the user has not spoken."""
     general, own = _canonical(preset), _canonical(typed)
@@ -110,10 +115,12 @@ def _canonical(layer: Mapping[str, Any]) -> Layer:
         key = f"{section}{dot}{'name' if option.lower() == 'name' else option}"
         key = RENAMED.get(key.lower(), key)
         if key.endswith(".name") or key == "loss":
-            if isinstance(value, int | float | list):
-                hint = " For natural clients, give examples as (input, label, client)."
-                hint *= section == "data" and isinstance(value, list)
-                raise InputError(f"{section} takes a name, not {reprlib.repr(value)}.{hint}")
+            is_names = isinstance(value, list) and all(
+                isinstance(own, str | int | float) for own in value
+            )
+            is_list = is_names or (isinstance(value, list) and section != "data")
+            if is_list or isinstance(value, int | float):
+                raise InputError(f"{section} takes a name, not {reprlib.repr(value)}.")
             if isinstance(value, str):
                 is_path = is_reference(value) or simulation.devices.is_file(value)
                 value = str(value) if is_path else value.strip().lower()

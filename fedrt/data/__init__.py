@@ -2,6 +2,6 @@
 
 from fedrt.data.catalog import NAMES
 from fedrt.data.dataset import Dataset, Examples
-from fedrt.data.source import Source, choose
+from fedrt.data.source import Source, choose, is_data
 
-__all__ = ["NAMES", "Dataset", "Examples", "Source", "choose"]
+__all__ = ["NAMES", "Dataset", "Examples", "Source", "choose", "is_data"]

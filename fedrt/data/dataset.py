@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from fedrt.data.lazy import Lazy
+
 if TYPE_CHECKING:
     from fedrt.data.synthetic import Devices
 
@@ -15,7 +17,10 @@ class Examples:
     """One split. The arrays are usually maps of a cache that all ranks on a host share."""
 
     inputs: NDArray[Any]
-    """[examples, ...]: uint8 images as [channels, height, width], floats, or integer tokens."""
+    """[examples, ...]: uint8 images as [channels, height, width], floats, or integer tokens.
+
+    Or something with such a shape that makes them on demand, as `Lazy` does.
+    """
     labels: NDArray[Any]
     """int64 classes from 0 as [examples], or numbers as [examples, ...]."""
     owners: NDArray[Any] | None = None
@@ -64,4 +69,21 @@ class Dataset:
 
     @property
     def outputs(self) -> int:
-        return self.width or self.classes or math.prod(self.train.labels.shape[1:])
+        shape = self.target_shape if self.outlined else self.train.labels.shape[1:]
+        return self.width or self.classes or math.prod(shape)
+
+    @property
+    def lazy(self) -> Lazy | None:
+        """The training inputs, if the examples are read from the user's dataset."""
+        inputs: object = self.train.inputs
+        return inputs if isinstance(inputs, Lazy) else None
+
+    @property
+    def as_given(self) -> bool:
+        """Whether a model gets several inputs, or batches from the user's `collate_fn`."""
+        return self.lazy is not None and self.lazy.as_given
+
+    @property
+    def outlined(self) -> bool:
+        """Whether `labels` has only each example's values and quantiles, but not their places."""
+        return self.lazy is not None and self.lazy.outlined is not None

@@ -11,6 +11,7 @@ from fedrt.base.errors import InputError
 from fedrt.data import spelling
 from fedrt.data.catalog import SETS
 from fedrt.data.formats import cells
+from fedrt.data.lazy import Lazy
 from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, Windows, is_text, owned_by
 from fedrt.data.reading import Reading
 
@@ -24,6 +25,10 @@ def merge(parts: Sequence[Raw], places: Sequence[object]) -> Raw:
         test=_join(*zip(*tested, strict=True)) if tested else None,
         bits=max(part.bits for part in parts),
     )
+
+
+def paired(train: Raw, test: Raw) -> Raw:
+    return replace(_together(train, [train, test]), test=test.train)
 
 
 def with_test(train: Raw, test: Raw) -> Raw:
@@ -135,7 +140,7 @@ def _join(parts: Sequence[Rows], places: Sequence[object]) -> Rows:
 
 
 def _traits(rows: Rows) -> set[str]:
-    def kind(array: Array | Windows) -> str:
+    def kind(array: Array | Windows | Lazy) -> str:
         return "text" if array.dtype.kind in "TU" else "numbers"
 
     traits = {f"labels that are {kind(rows.labels)}"}
@@ -145,6 +150,8 @@ def _traits(rows: Rows) -> set[str]:
         traits.add("clients")
     if isinstance(rows.inputs, Table):
         return traits | {f"a column '{n}' of {kind(c)}" for n, c in rows.inputs.columns.items()}
+    if isinstance(rows.inputs, Lazy) and isinstance(rows.inputs.sample, dict):
+        traits |= {f"an input '{name}'" for name in rows.inputs.sample}
     return traits | {f"inputs of shape {rows.inputs.shape[1:]} that are {kind(rows.inputs)}"}
 
 

@@ -1,125 +1,281 @@
-"""Reads a dataset that comes from Python: a torch Dataset, arrays, a pair, or their factory."""
+"""Reads data that comes from Python. It is stored if it can be, or else read on demand."""
 
+import copy
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, default_collate
 
 from fedrt.base.errors import InputError
+from fedrt.base.inputs import each_input
 from fedrt.base.limits import memory_bytes
 from fedrt.base.references import describe, resolve, spell
 from fedrt.base.streams import seeded
+from fedrt.data import census, fields, frames, holdings, merging
 from fedrt.data.dataset import Dataset
-from fedrt.data.formats.images import as_seen
-from fedrt.data.formats.npz import from_mapping
-from fedrt.data.raw import TEXT, Array, Raw, Rows, is_text
-from fedrt.data.reading import Reading
+from fedrt.data.fields import Fields, Forward, at, plain
+from fedrt.data.formats import npz
+from fedrt.data.generators import Generators
+from fedrt.data.holdings import FORMS, Arrays, Holdings, Part
+from fedrt.data.raw import Array, Raw, Rows, is_text, owned_by
+from fedrt.data.reader import Reader, require_shapes
+from fedrt.data.unlabelled import first_labelled
+
+if TYPE_CHECKING:
+    from fedrt.data.source import Source
 
 MAX_STREAMED = 10_000_000
-_FORMS = (
-    "Give a torch Dataset of (input, label) or (input, label, client), a (train, test) pair of "
-    "them, a mapping of x_train, y_train, x_test and y_test, or a function that returns one."
-)
 
 
-def read_object(reading: Reading, seed: int) -> Raw | Dataset:
-    found, place = resolve(reading.name), spell(reading.name)
+def read_object(
+    source: "Source", seed: int, clients: int | None, forward: Callable[[], Any] | None
+) -> Raw | Dataset:
+    """`forward` finds the model's. Without it, the model takes one input."""
+    found, place = resolve(source.name), spell(source.name)
+    collate = None if source.collate_fn is None else resolve(source.collate_fn)
+    if not (collate is None or callable(collate)):
+        raise InputError("data.collate_fn is no function. Give one, or name it as file.py:name.")
+    takes = cache(lambda: Forward.of(forward()) if forward else Forward())
+    opening = _Opening(source.model_copy(update={"name": place}), takes, collate, place)
     try:
         with seeded(seed, "data"):
-            if isinstance(found, type) or (callable(found) and not hasattr(found, "__getitem__")):
-                found = found(reading.path) if reading.path else found()
-            elif reading.path:
-                raise InputError(f"{place} is no function, so it cannot be given data.path.")
-            return found if isinstance(found, Dataset) else _read(found, reading, place)
+            return opening.read(holdings.made(found, source.path, clients, place))
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"Cannot read the dataset {place}: {describe(error)}") from error
 
 
-def _read(found: Any, reading: Reading, place: str) -> Raw:
-    if isinstance(found, Mapping) and {"train", "test"} >= set(found) >= {"train"}:
-        found = [found[split] for split in ("train", "test") if split in found]
-        found = found if len(found) == 2 else found[0]
-    if isinstance(found, Mapping):
-        arrays = {k: _plain(v) if torch.is_tensor(v) else v for k, v in found.items()}
-        return from_mapping(arrays, reading, place)
-    is_pair = isinstance(found, tuple | list) and len(found) == 2 and not _are_arrays(found)
-    parts = [_rows(part, place) for part in (found if is_pair else [found])]
-    inputs: list[Any] = [part.inputs for part in parts]
-    # PyTorch's convention holds: floats are ready for the model, and long integers are tokens.
-    tokens = inputs[0].dtype.kind == "i" and inputs[0].ndim <= 2
-    vocabulary = max(int(array.max(initial=0)) for array in inputs) + 1 if tokens else None
+@dataclass(frozen=True)
+class _Opening:
+    source: "Source"
+    forward: Callable[[], Forward]
+    collate: Any
+    place: str
+
+    def read(self, found: Any) -> Raw | Dataset:
+        if isinstance(found, Dataset):
+            self._require_stored("a prepared dataset")
+            return found
+        if isinstance(found, Mapping) and not (found and holdings.holds_datasets(found)):
+            if not self._names_inputs(found):
+                self._require_stored("a mapping of arrays")
+                arrays = {k: plain(v) if torch.is_tensor(v) else v for k, v in found.items()}
+                return npz.from_mapping(arrays, self.source, self.place)
+            held = Holdings([Part(Arrays(found))])
+        else:
+            held = holdings.sort(found, self.collate is not None, self.place)
+        notes = [*held.notes, *frames.class_names(held.train[0])]
+        train, test = (self._filled(own, notes) for own in (held.train, held.test))
+        candidates = {name: self._filled(own, notes) for name, own in held.candidates.items()}
+        if any(part.collate for own in (train, test, *candidates.values()) for part in own):
+            train, test = _collating(train), _collating(test)
+            candidates = {name: _collating(own) for name, own in candidates.items()}
+        read = self._plan(train, test or next(iter(candidates.values()), []), notes)
+        raw = read(train)
+        if test:
+            raw = merging.paired(raw, read(test))
+        named = {f"The split '{n}'": partial(read, own) for n, own in candidates.items()}
+        return census.alike(first_labelled(raw, named, self.source)).noting(*notes)
+
+    def _require_stored(self, what: str) -> None:
+        if self.source.lazy or self.collate:
+            option = "lazy" if self.source.lazy else "collate_fn"
+            raise InputError(f"data.{option} does not apply to {what}. Remove it.")
+
+    def _names_inputs(self, arrays: Mapping[str, Any]) -> bool:
+        """As a tokenizer's output does."""
+        has_label = not {self.source.label, *fields.LABELS}.isdisjoint(arrays)
+        taken = {*self.forward().names} & {*arrays} if has_label else set()
+        return len(taken) > 1 or bool(taken - {*npz.INPUTS})
+
+    def _filled(self, parts: list[Part], notes: list[str]) -> list[Part]:
+        """Without the empty ones, and with the run's collator."""
+        empty = [p for p in parts if not _is_stream(p) and not _size(p)]
+        if empty and len(empty) == len(parts):
+            raise InputError(f"{self.place} has no examples in one of its splits. {FORMS}")
+        notes += [f"A dataset of client {part.owner} is empty, and left out." for part in empty]
+        kept = [part for part in parts if not any(part is own for own in empty)]
+        return [replace(part, collate=self.collate or part.collate) for part in kept]
+
+    def _plan(
+        self, train: list[Part], test: list[Part], notes: list[str]
+    ) -> Callable[[list[Part]], Raw]:
+        """How to read a split. All are read in one way, which the training examples decide."""
+        first, asked = train[0], self.source.lazy
+        if frames.is_table(first) and (
+            frames.is_frame(first) or not frames.names_columns(first, self.forward())
+        ):
+            self._require_stored("a table")
+            return self._table
+        if any(map(_is_stream, (*train, *test))):
+            if asked:
+                raise InputError(
+                    f"data.lazy needs examples by index, and {self.place} is an IterableDataset. "
+                    "Give a Dataset with __getitem__ and __len__, or remove data.lazy."
+                )
+            return self._once
+        in_memory = all(isinstance(part.examples, Arrays) for part in (*train, *test))
+        if asked is False or (in_memory and not asked):
+            return self._once
+        reader = self._reader(train)
+        inputs, labels, _ = reader.batch([0])
+        count = sum(map(_size, (*train, *test)))
+        size = count * sum(own.nbytes for own in (*each_input(inputs), labels))
+        random, large = reader.is_random(), size > memory_bytes() // 3 or count > MAX_STREAMED
+        if not (asked or random or large):
+            return self._once
+        if is_text(each_input(inputs)[0]):
+            self._require_stored("sentences")
+            notes += ["Sentences are stored, so their random changes are drawn once."] * random
+            return self._once
+        why = "as data.lazy asks" if asked else "since it is too large to store"
+        if random:
+            why = "so that its random transforms are drawn afresh. data.lazy=false keeps one draw"
+        notes.append(f"The dataset is read batch by batch, {why}.")
+        return lambda parts: self._on_demand(parts, scans=False, is_test=parts is not train)
+
+    def _table(self, parts: list[Part]) -> Raw:
+        places = [f"client {p.owner} of {self.place}" if p.owner else self.place for p in parts]
+        raws = [frames.read(part, self.source, at) for part, at in zip(parts, places, strict=True)]
+        owned = [self._owned(raw, [part]) for raw, part in zip(raws, parts, strict=True)]
+        rows = merging.agreeing([own.train for own in owned], places, self.source)
+        return merging.merge(
+            [replace(r, train=x) for r, x in zip(owned, rows, strict=True)], places
+        )
+
+    def _owned(self, raw: Raw, parts: list[Part]) -> Raw:
+        if parts[0].owner is None or self.source.client:
+            return raw
+        sizes = [len(raw.train)] if len(parts) == 1 else map(_size, parts)
+        owners = [owned_by(str(part.owner), n) for part, n in zip(parts, sizes, strict=True)]
+        return replace(raw, train=replace(raw.train, owners=np.concatenate(owners)))
+
+    def _reader(self, parts: list[Part]) -> Reader:
+        reader = Reader(parts, self.source.lazy is not False, self.place)
+        reader.settle(self.forward, self.source)
+        return reader
+
+    def _once(self, parts: list[Part]) -> Raw:
+        """Every example is read. A single input is then stored, and others are left in place."""
+        generators = Generators(*parts)
+        before = generators.next_numbers()
+        streams = [_examples(part) for part in parts]
+        if (first := next(streams[0], None)) is None:
+            raise InputError(f"{self.place} has no examples. {FORMS}")
+        streams[0] = itertools.chain([first], streams[0])
+        found = None
+        if not parts[0].collate:
+            takes = self.forward() if fields.needs_forward(first) else Forward()
+            found = fields.find(first, takes, self.source, self.place)
+        if found and found.single:
+            stored = zip(parts, streams, strict=True)
+            raws = [self._owned(self._stored(p, own, found), [p]) for p, own in stored]
+            raw = merging.merge(raws, [f"client {p.owner} of {self.place}" for p in parts])
+        else:
+            kept = [
+                replace(part, examples=self._listed(own)) if _is_stream(part) else part
+                for part, own in zip(parts, streams, strict=True)
+            ]
+            raw = self._on_demand(kept, scans=True)
+        drew = any(map(_is_stream, parts)) and before != generators.next_numbers()
+        return raw.noting(*["An IterableDataset is read once, so its draws are kept."] * drew)
+
+    def _stored(self, part: Part, examples: Iterator[Any], found: Fields) -> Raw:
+        paths = [*found.inputs, found.label, *filter(None, [found.client])]
+        if isinstance(part.examples, Arrays) and not part.examples.names:
+            arrays = [at(part.examples.arrays, path) for path in paths]
+        else:
+            # Copied, because a dataset may fill the same buffer for every example.
+            rows = ([plain(at(own, path)).copy() for path in paths] for own in examples)
+            arrays = self._gather(rows)
+        return _as_found(Rows(*arrays), census.vocabulary_of(arrays[0]), found)
+
+    def _gather(self, rows: Iterable[list[Array]]) -> list[Array]:
+        blocks: list[list[Array]] = []
+        shapes, numbered = None, enumerate(self._limited(rows))
+        while batch := list(itertools.islice(numbered, 256)):
+            for index, row in batch:
+                shapes = shapes or [own.shape for own in row]
+                require_shapes(row, shapes, index, self.place)
+            blocks.append([np.stack(column) for column in zip(*(r for _, r in batch), strict=True)])
+        if not blocks:
+            raise InputError(f"{self.place} has no examples. {FORMS}")
+        return [np.concatenate(column) for column in zip(*blocks, strict=True)]
+
+    def _listed(self, examples: Iterator[Any]) -> list[Any]:
+        return list(self._limited(map(_copied, examples)))
+
+    def _limited(self, examples: Iterable[Any]) -> Iterator[Any]:
+        room = memory_bytes() // 3
+        for count, example in enumerate(examples):
+            values = example.values() if isinstance(example, Mapping) else example
+            room -= sum(getattr(own, "nbytes", 0) for own in values)
+            if room < 0 or count >= MAX_STREAMED:
+                raise InputError(
+                    f"{self.place} gives more than {MAX_STREAMED:,} examples, or more than fit in "
+                    "a third of the memory that this job may use. Give a subset, or a Dataset with "
+                    "__getitem__ and __len__ and data.lazy=true."
+                )
+            yield example
+
+    def _on_demand(self, parts: list[Part], scans: bool, is_test: bool = False) -> Raw:
+        reader = self._reader(parts)
+        random = not scans and reader.is_random()
+        notes = []
+        if not (repeats := not random or reader.repeats()):
+            notes.append(
+                "The dataset draws from a generator that cannot be reached and seeded, so this run "
+                "cannot be repeated. Let it draw from torch's, NumPy's or Python's global one."
+            )
+        if random and is_test:
+            notes.append("The test set has random transforms. It is scored on one fixed draw.")
+        counted = census.Census(reader, random, repeats)
+        raw = _as_found(counted.rows(scans), counted.vocabulary, reader.fields)
+        return self._owned(raw, parts).noting(*notes)
+
+
+def _as_found(rows: Rows, vocabulary: int | None, found: Fields) -> Raw:
+    """By PyTorch's convention, floats are ready for the model."""
+    inputs: Any = rows.inputs
+    notes = ("The dataset's integer inputs are token ids.",) if vocabulary and found.single else ()
     return Raw(
-        parts[0],
-        parts[1] if is_pair else None,
+        rows,
         vocabulary=vocabulary,
-        ready=inputs[0].dtype.kind == "f",
-        notes=("The dataset's integer inputs are token ids.",) if tokens else (),
+        named=isinstance(found.inputs[0][-1], str),
+        ready=inputs.dtype.kind == "f",
+        notes=(*notes, *found.notes),
     )
 
 
-def _are_arrays(found: Any) -> bool:
-    is_group = isinstance(found, tuple | list) and len(found) in (2, 3)
-    return is_group and isinstance(found[0], np.ndarray | torch.Tensor)
+def _collating(parts: list[Part]) -> list[Part]:
+    return [replace(part, collate=part.collate or default_collate) for part in parts]
 
 
-def _plain(value: Any) -> Array:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        return np.asarray(value.float() if value.dtype == torch.bfloat16 else value)
-    if isinstance(value, Image):
-        value = as_seen(value.convert("RGBA") if value.mode in ("1", "LA") else value)
-    array = np.asarray(value)
-    return array.astype(TEXT) if is_text(array) else array
+def _is_stream(part: Part) -> bool:
+    return isinstance(part.examples, IterableDataset)
 
 
-def _rows(part: Any, place: str) -> Rows:
-    part = part.dataset if isinstance(part, DataLoader) else part
-    part = part.tensors if type(part) is TensorDataset else part
-    if _are_arrays(part):
-        return Rows(*map(_plain, part))
-    examples: Iterable[Any]
-    if isinstance(part, IterableDataset):
-        examples = part
-    elif hasattr(part, "__len__") and hasattr(part, "__getitem__"):
-        examples = (part[index] for index in range(len(part)))
-    else:
-        raise InputError(f"{place} is a {type(part).__name__}, not a dataset. {_FORMS}")
-    return Rows(*_gather(examples, place))
+def _size(part: Part) -> int:
+    """Arrays of unequal length are refused later, with their names."""
+    found = part.examples
+    return len(found.arrays[0] if isinstance(found, Arrays) else found)
 
 
-def _gather(examples: Iterable[Any], place: str) -> list[Array]:
-    room = memory_bytes() // 3
-    blocks: list[list[Array]] = []
-    shapes = None
-    numbered = enumerate(examples)
-    while batch := list(itertools.islice(((i, _fields(e, i, place)) for i, e in numbered), 256)):
-        for index, fields in batch:
-            found = [field.shape for field in fields]
-            if found != (shapes := shapes or found):
-                raise InputError(
-                    f"Example {index} of {place} has shapes {found}, but the first has {shapes}. "
-                    "Resize or pad the examples to one shape."
-                )
-        blocks.append([np.stack(column) for column in zip(*(f for _, f in batch), strict=True)])
-        room -= sum(column.nbytes for column in blocks[-1])
-        if room < 0 or batch[-1][0] >= MAX_STREAMED:
-            raise InputError(
-                f"{place} gives more than {MAX_STREAMED:,} examples, or more than fit in a third "
-                "of the memory that this job may use. Give a subset, or save it as a file."
-            )
-    if not blocks:
-        raise InputError(f"{place} has no examples. {_FORMS}")
-    return [np.concatenate(column) for column in zip(*blocks, strict=True)]
+def _examples(part: Part) -> Iterator[Any]:
+    found = part.examples
+    return iter(found) if _is_stream(part) else (found[index] for index in range(_size(part)))
 
 
-def _fields(example: Any, index: int, place: str) -> list[Array]:
-    if isinstance(example, tuple | list) and len(example) in (2, 3):
-        # Copied, because a dataset may fill the same buffer for every example.
-        return [_plain(field).copy() for field in example]
-    raise InputError(f"Example {index} of {place} is a {type(example).__name__}. {_FORMS}")
+def _copied(value: Any) -> Any:
+    """A deep copy of a tensor's row would take the whole tensor."""
+    if isinstance(value, Mapping):
+        return {key: _copied(own) for key, own in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_copied, value))
+    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)

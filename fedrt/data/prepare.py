@@ -20,6 +20,7 @@ from fedrt.data import (
 from fedrt.data.arrays import Encoded
 from fedrt.data.catalog import Known
 from fedrt.data.dataset import Dataset, Examples
+from fedrt.data.lazy import Lazy
 from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, Windows, is_text
 from fedrt.data.reading import Reading
 from fedrt.data.targets import Wanted
@@ -73,7 +74,7 @@ def prepare(raw: Raw, reading: Reading, known: Known, wanted: Wanted, place: str
         Examples(encoded.train, train.labels, train.owners),
         Examples(encoded.test, test.labels, test.owners),
         classes=len(names) if names else None,
-        target_shape=raw.train.labels.shape[1:],
+        target_shape=getattr(raw.train.inputs, "outlined", None) or raw.train.labels.shape[1:],
         client_names=client_names,
         vocabulary=encoded.vocabulary,
         embedding=encoded.embedding,
@@ -87,13 +88,14 @@ def _require_options_apply(raw: Raw, reading: Reading, place: str) -> None:
     inputs = raw.train.inputs
     table, array = isinstance(inputs, Table), isinstance(inputs, np.ndarray)
     has_text = isinstance(inputs, np.ndarray) and is_text(inputs)
+    array |= isinstance(inputs, Lazy) and not inputs.as_given
     applies = {
         **dict.fromkeys(("label", "client"), raw.named),
         **dict.fromkeys(
             ("features", "ignore", "categorical", "columns", "sheets"), table or raw.named
         ),
         "shape": table or (array and not has_text),
-        "vocabulary": array and not has_text,
+        "vocabulary": (array and not has_text) or isinstance(inputs, Lazy),
         "glove": has_text,
         "classes": not raw.classes,
         "bits": raw.bits,
@@ -193,6 +195,11 @@ def _hold_out(rows: Rows, reading: Reading, notes: list[str], place: str) -> lis
             "Check data.label and data.client, or give data.test_path."
         )
     notes.append(f"The test set is {len(test):,} of the {len(rows):,} examples: {how}.")
+    if isinstance(rows.inputs, Lazy) and rows.inputs.random:
+        notes.append(
+            "The test set has the training data's random transforms, in one fixed draw. Give a "
+            "(train, test) pair to test without them."
+        )
     return [rows.take(train), rows.take(test)]
 
 
@@ -201,8 +208,31 @@ def _encode(train: Any, test: Any, raw: Raw, reading: Reading, known: Known, pla
         return Encoded(train, test, raw.vocabulary)
     if isinstance(train, Table):
         return columns.encode(train, test, reading, place)
+    if isinstance(train, Lazy):
+        return _encode_lazily(train, test, raw, reading, place)
     if is_text(train):
         if train.ndim > 1:
             raise InputError(f"The inputs of {place} are a grid of text. Save them as numbers.")
         return sentences.encode(train, test, reading)
     return arrays.encode(train, test, raw, reading, known, place)
+
+
+def _encode_lazily(train: Lazy, test: Lazy, raw: Raw, reading: Reading, place: str) -> Encoded:
+    """Each batch is encoded as a stored array would be."""
+    if train.as_given or (raw.vocabulary and not reading.vocabulary):
+        fitted = ("vocabulary",) if raw.vocabulary and not reading.vocabulary else ()
+        if not train.as_given:
+            train, test = (own.encoded(lambda x: x.reshape(len(x), -1)) for own in (train, test))
+        return Encoded(train, test, reading.vocabulary or raw.vocabulary, fitted=fitted)
+    usual = arrays.encode(train.sample, test.sample, raw, reading, Known(), place)
+
+    def encode(batch: Array) -> Array:
+        found: Array = arrays.encode(batch, batch[:0], raw, reading, Known(), place).train
+        if usual.train.dtype == np.uint8 and found.dtype != np.uint8:
+            raise InputError(
+                f"Some inputs of {place} are pixels from 0 to 255, and others are not. Make the "
+                "dataset give floats."
+            )
+        return found.astype(usual.train.dtype, copy=False)
+
+    return replace(usual, train=train.encoded(encode), test=test.encoded(encode))

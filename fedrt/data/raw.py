@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedrt.data.lazy import Lazy
+
 Array = NDArray[Any]
 TEXT = np.dtypes.StringDType()
 
@@ -47,7 +49,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Rows:
-    inputs: Array | Windows | Table
+    inputs: Array | Windows | Table | Lazy
     """An array of text holds one sentence for each example."""
     labels: Array
     owners: Array | None = None
@@ -62,6 +64,8 @@ class Rows:
             inputs = Windows(inputs.text, inputs.starts[rows], inputs.width)
         elif isinstance(inputs, Table):
             inputs = Table({name: column[rows] for name, column in inputs.columns.items()})
+        elif isinstance(inputs, Lazy):
+            inputs = inputs.take(rows)
         else:
             inputs = inputs[rows]
         return Rows(inputs, self.labels[rows], None if self.owners is None else self.owners[rows])

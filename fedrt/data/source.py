@@ -1,13 +1,13 @@
 """The `data.*` options, and the way from them to a dataset."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_serializer
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.references import is_reference, spell
@@ -35,26 +35,44 @@ class Source(Reading):
     """Training images are padded by this many pixels and cropped back at random."""
     flip: bool = False
     """Whether training images are mirrored at random."""
+    lazy: bool | None = None
+    """Read a dataset from Python batch by batch. By default, if it is random or too large."""
+    collate_fn: Any = None
+    """Makes a batch from a list of examples, as a DataLoader's does: `file.py:name`."""
+
+    @field_serializer("collate_fn")
+    def _spell_collate_fn(self, function: Any) -> str | None:
+        return None if function is None else spell(function)
 
     def load(self, seed: int, regression: bool = False) -> Dataset:
         """With `regression`, labels that are stored as floats are never classes."""
         return self.open(seed)(Wanted(floats="values" if regression else None))
 
-    def open(self, seed: int) -> Reader:
-        """`seed` governs random draws in a user's code, which runs once for all forms of labels."""
+    def open(
+        self, seed: int, clients: int | None = None, forward: Callable[[], Any] | None = None
+    ) -> Reader:
+        """`seed` governs random draws in a user's code, which runs once for all forms of labels.
+
+        `forward` finds the model's, whose parameters tell which fields of an example it takes.
+        """
         is_object = is_reference(self.name) and self.name is not None
-        decode = self._from_python(seed) if is_object else self._from_files()
+        decode = self._from_python(seed, clients, forward) if is_object else self._from_files()
         return cache(lambda wanted: self._dress(decode(wanted)))
 
-    def _from_python(self, seed: int) -> Reader:
+    def _from_python(
+        self, seed: int, clients: int | None, forward: Callable[[], Any] | None
+    ) -> Reader:
         from fedrt.data.objects import read_object
 
-        found = read_object(self, seed)
+        found, place = read_object(self, seed, clients, forward), spell(self.name)
+        reading = self.model_copy(update={"name": place})
 
         def decode(wanted: Wanted) -> Dataset:
             if isinstance(found, Dataset):
                 return replace(found, fingerprint=store.fingerprint(found))
-            dataset = prepare(found, self, Known(), wanted, spell(self.name))
+            dataset = prepare(found, reading, Known(), wanted, place)
+            if dataset.lazy:
+                return replace(dataset, fingerprint=store.fingerprint(dataset))
             # Nothing tells whether code would return the same again, so it is run and compared.
             key = [store.fingerprint(dataset), dataset.transform, dataset.notes]
             return store.cached([*key, dataset.target_shape, dataset.fitted], "", lambda: dataset)
@@ -62,6 +80,11 @@ class Source(Reading):
         return decode
 
     def _from_files(self) -> Reader:
+        if self.lazy or self.collate_fn is not None:
+            raise InputError(
+                f"data.{'lazy' if self.lazy else 'collate_fn'} applies to a dataset from Python. "
+                "Remove it, or name a torch Dataset as data=file.py:name."
+            )
         known = SETS.get(self.name, Known())
         unset = {name: v for name, v in known.defaults.items() if getattr(self, name) is None}
         reading = self.model_copy(update=unset)
@@ -77,6 +100,14 @@ class Source(Reading):
 
     def _dress(self, dataset: Dataset) -> Dataset:
         """Adds what is applied to each batch, and so needs no cache of its own."""
+        if dataset.as_given:
+            if self.crop_padding or self.flip or self.mean or self.std:
+                raise InputError(
+                    "Several inputs, or those of a collate_fn, reach the model as they are. Remove "
+                    "data.mean, data.std, data.crop_padding and data.flip, and do that in the "
+                    "dataset."
+                )
+            return dataset
         if (self.crop_padding or self.flip) and len(dataset.shape) != 3:
             raise InputError(
                 f"data.crop_padding and data.flip need images, but the inputs have shape "
@@ -122,7 +153,9 @@ class Synthetic(Source):
     seed: int = Field(0, ge=0)
     """Seeds the data. It is apart from the run's seed, so that runs share their devices."""
 
-    def open(self, seed: int) -> Reader:
+    def open(
+        self, seed: int, clients: int | None = None, forward: Callable[[], Any] | None = None
+    ) -> Reader:
         from fedrt.data import synthetic
 
         for option, field in Source.model_fields.items():
@@ -134,6 +167,17 @@ class Synthetic(Source):
         fingerprint = store.digest_of(asdict(devices))
         dataset = Dataset(train, test, synthetic.CLASSES, devices=devices, fingerprint=fingerprint)
         return lambda wanted: dataset
+
+
+def is_data(mapping: Mapping[str, Any]) -> bool:
+    """Whether `data={...}` holds arrays or datasets, rather than options."""
+
+    def is_option(key: str, value: Any) -> bool:
+        if key in Synthetic.model_fields:
+            return key != "features" or getattr(value, "ndim", 1) == 1
+        return isinstance(value, str | int | float | None)
+
+    return not all(is_option(str(key).lower(), value) for key, value in mapping.items())
 
 
 def choose(name: Any) -> type[Source]:

@@ -16,6 +16,7 @@ from fedrt.base import locks
 from fedrt.base.cache import cache_folder
 from fedrt.base.errors import InputError
 from fedrt.data.dataset import Dataset, Examples
+from fedrt.data.lazy import Lazy
 from fedrt.data.raw import Array, Windows
 
 # Raise this whenever the same file and options would decode to something else.
@@ -83,6 +84,9 @@ def _arrays(dataset: Dataset) -> Iterator[tuple[str, Array]]:
         if isinstance(inputs, Windows):
             yield f"{split}_text", inputs.text
             yield f"{split}_starts", inputs.starts
+        elif isinstance(inputs, Lazy):
+            yield f"{split}_indices", inputs.indices
+            yield f"{split}_digest", np.frombuffer(inputs.digest.encode(), np.uint8)
         else:
             yield f"{split}_inputs", inputs
         yield f"{split}_labels", examples.labels

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fedrt.base.inputs import Inputs, map_inputs
 from fedrt.base.references import describe
 from fedrt.base.streams import seeded
 from fedrt.engine.context import Context, Network
@@ -54,13 +55,16 @@ class Architecture:
     def chain(self, training: bool) -> Chain | None:
         return self.network.chains[training] if isinstance(self.network, Stacked) else None
 
-    def stack(self, sample: Tensor, compiled: bool) -> None:
-        """Switches to a stacked network that matches the module on `sample`, or says why not."""
+    def stack(self, sample: Inputs, compiled: bool) -> None:
+        """Switches to a stacked network that matches the module, or says why not.
+
+        `sample` has `2 * PROBE_WIDTH` examples.
+        """
         weights = Weights.of(self.module, self.layout)
         try:
             with seeded("probe"), torch.enable_grad():
                 tensors = list(weights.state_dict().values())
-                stacked = Stacked(self.reference, tensors, sample[0], compiled)
+                stacked = Stacked(self.reference, tensors, _rows(sample, 0), compiled)
                 if not any(self._agrees(stacked, weights, sample) for _ in range(PROBE_DRAWS)):
                     raise Unstackable("gives other results when clients' batches are joined")
         except Unstackable:
@@ -84,7 +88,7 @@ class Architecture:
     def run(
         self,
         bound: Bound,
-        inputs: Tensor,
+        inputs: Inputs,
         context: Context,
         network: Network | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -104,32 +108,34 @@ class Architecture:
         module.load_state_dict(model.state_dict(), strict=False)
         return module
 
-    def _agrees(self, stacked: Stacked, weights: Weights, sample: Tensor) -> bool:
+    def _agrees(self, stacked: Stacked, weights: Weights, sample: Inputs) -> bool:
         """Two clients with different weights, the second with a short batch."""
         pair = weights.like(weights.flat.repeat(2, 1))
         moved = pair.parameters.flat
         moved += (moved.abs() + 0.01) * 0.1 * torch.randn_like(moved)
         sizes = [PROBE_WIDTH, PROBE_WIDTH - 1]
-        inputs = sample[torch.arange(2 * PROBE_WIDTH) % len(sample)]
-        real = (torch.arange(2 * PROBE_WIDTH, device=sample.device) < sum(sizes)).view(2, -1)
-        keys = torch.tensor([1, 2], dtype=torch.int32, device=sample.device)
+        real = (torch.arange(2 * PROBE_WIDTH, device=pair.flat.device) < sum(sizes)).view(2, -1)
+        keys = torch.tensor([1, 2], dtype=torch.int32, device=pair.flat.device)
 
-        def outcome(network: Network, flat: Tensor, rows: Tensor, context: Context) -> list[Tensor]:
+        def outcome(network: Network, flat: Tensor, rows: slice, context: Context) -> list[Tensor]:
             bound = self.bind(weights.like(flat.clone()), self.layout.parameters)
-            logits = self.run(bound, rows.clone(), context, network)[0]
-            logits = logits[: sum(sizes)].reshape(min(len(rows), sum(sizes)), -1)
+            logits = self.run(bound, _rows(sample, rows), context, network)[0]
+            logits = logits[: sum(sizes)].reshape(min(len(logits), sum(sizes)), -1)
             leaves = [tensor for tensor in bound.tensors if tensor.requires_grad]
             parts = torch.autograd.grad(logits.sin().sum(), leaves, materialize_grads=True)
             return [logits, torch.cat([part.reshape(len(flat), -1) for part in parts], 1)]
 
-        together = outcome(stacked, pair.flat, inputs, Context(2, PROBE_WIDTH, True, real, keys))
+        together = outcome(
+            stacked, pair.flat, slice(None), Context(2, PROBE_WIDTH, True, real, keys)
+        )
         alone = [
             outcome(
-                self.reference, flat[None], rows[:size], Context(1, size, True, None, key[None])
+                self.reference,
+                flat[None],
+                slice(start, start + size),
+                Context(1, size, True, None, key[None]),
             )
-            for flat, rows, size, key in zip(
-                pair.flat, inputs.split(PROBE_WIDTH), sizes, keys, strict=True
-            )
+            for flat, start, size, key in zip(pair.flat, (0, PROBE_WIDTH), sizes, keys, strict=True)
         ]
         return all(
             (got - expected).norm() <= PROBE_TOLERANCE * expected.norm() + 1e-6
@@ -137,3 +143,8 @@ class Architecture:
                 together, map(torch.cat, zip(*alone, strict=True)), strict=True
             )
         )
+
+
+def _rows(inputs: Inputs, rows: int | slice) -> Inputs:
+    found: Inputs = map_inputs(lambda own: own[rows].clone(), inputs)
+    return found

@@ -11,6 +11,8 @@ STACK_WEIGHTS = {"cpu": 1_000_000, "cuda": 200_000_000}
 CHAIN_WEIGHTS = 6_000_000
 # However small the model, every client in a stack brings its own batches and state.
 MOST_CLIENTS = 256
+# Of inputs that are read from the user's dataset at one time.
+READ_BYTES = {"cpu": 1 << 25, "cuda": 1 << 27}
 # A GPU's step with less arithmetic than this is mostly launches, so dividing it gains nothing.
 BUSY_FLOPS = 2e9
 # A test batch takes at most this share of a GPU's memory, and so many examples.
@@ -33,6 +35,9 @@ def choose(
         chained = on_cpu and architecture.chain(training=True)
         room = CHAIN_WEIGHTS if chained else STACK_WEIGHTS[device]
         largest = min(max(room // architecture.layout.size, 1), MOST_CLIENTS)
+        if lazy := engine.dataset.lazy:
+            fits = READ_BYTES[device] // (batch_size * lazy.example_bytes)
+            largest = min(largest, max(fits, 1))
         if device == "cuda":
             busy = cohort * engine.flops.of_step(batch_size) / BUSY_FLOPS
             workers = min(workers, max(int(busy), 1))
@@ -50,7 +55,10 @@ def choose(
 
 def choose_test_batch(engine: Engine, gpu_bytes: int | None) -> int:
     """A power of two on a GPU, so that nearly equal ones agree."""
+    lazy = engine.dataset.lazy
+    room = READ_BYTES["cpu" if gpu_bytes is None else "cuda"]
+    readable = max(room // lazy.example_bytes, 1) if lazy else LARGEST_TEST_BATCH
     if gpu_bytes is None:
-        return CPU_TEST_BATCH
-    fits = max(int(gpu_bytes * TEST_SHARE / engine.flops.bytes_an_example()), 1)
+        return min(CPU_TEST_BATCH, readable)
+    fits = min(max(int(gpu_bytes * TEST_SHARE / engine.flops.bytes_an_example()), 1), readable)
     return min(1 << fits.bit_length() - 1, LARGEST_TEST_BATCH)

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+from fedrt.base.inputs import Inputs
+
 
 @dataclass
 class Context:
@@ -26,5 +28,5 @@ class Context:
     """[clients, parameters]: where kernels have put their part of the gradient, if any has."""
 
 
-Network: TypeAlias = Callable[[Sequence[Tensor], Tensor, Context], tuple[Tensor, Tensor]]
+Network: TypeAlias = Callable[[Sequence[Tensor], Inputs, Context], tuple[Tensor, Tensor]]
 """From a layout's tensors, each with a leading client axis, and inputs, to logits and features."""

@@ -12,18 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from fedrt.base.errors import InputError
+from fedrt.base.inputs import Inputs, call_model
 from fedrt.base.streams import derive, seed_torch, seeded
 from fedrt.data.dataset import Dataset
 from fedrt.engine import arithmetic, direct, kernels, stack
 from fedrt.engine.architecture import PROBE_WIDTH, Architecture, Bound
 from fedrt.engine.context import Context
-from fedrt.engine.feed import Feed, Rows
+from fedrt.engine.feed import Feed, LazyFeed, Rows, feed_of
 from fedrt.engine.flops import Flops
 from fedrt.engine.judge import Judge
 from fedrt.engine.losses import Loss
 from fedrt.engine.options import EngineOptions
 from fedrt.engine.plan import draw
 from fedrt.engine.replay import Replay
+from fedrt.engine.supply import LazySupply, Supply
 from fedrt.engine.tracing import Unstackable
 from fedrt.engine.training import Training
 from fedrt.plugin.device import Predictions, Trained
@@ -68,12 +70,12 @@ class Engine:
         self.kernel_obstacle: str | None = None
         """Why kernels that would have been used cannot be."""
         self.compiled = self._can_compile()
-        self.training_data = Feed(dataset, dataset.train, device, self.dtype, self.compiled)
-        self.replay = Replay(self) if device.type == "cuda" else None
+        self.training_data = feed_of(dataset, dataset.train, device, self.dtype, self.compiled)
+        self.replay = Replay(self) if device.type == "cuda" and not dataset.lazy else None
         inputs, labels = self._sample()
-        self.flops = Flops(self.architecture, inputs.clone())
+        self.flops = Flops(self.architecture, lambda rows: self._sample(rows)[0])
         with torch.no_grad(), seeded("probe"):
-            outputs = self.architecture("").module.eval()(inputs)
+            outputs = call_model(self.architecture("").module.eval(), inputs)
             criterion = Criterion(task or Classes(), loss, outputs, labels)
         self.architecture("").module.train()
         self.loss, self._metrics = Loss(criterion, labels, self.compiled), metrics
@@ -85,7 +87,7 @@ class Engine:
 
     @cached_property
     def test_data(self) -> Feed:
-        return Feed(self.dataset, self.dataset.test, self.device, self.dtype, self.compiled)
+        return feed_of(self.dataset, self.dataset.test, self.device, self.dtype, self.compiled)
 
     def architecture(self, name: str) -> Architecture:
         if name not in self._examined:
@@ -162,19 +164,21 @@ class Engine:
         bound = architecture.bind(stacked, None)
         stride = size * max(OUTPUTS_AT_ONCE // (size * self.dataset.outputs), 1)
         for start in range(0, len(rows), stride):
-            table, places = feed.open(rows[start : start + stride])
-            logits, labels = direct.predict(self, stacked, table, places), table.labels[places]
-            if logits is not None:
-                step = stride if at_once else size
-                yield from zip(logits.split(step), labels.split(step), strict=True)
-                continue
-            for own, truth in zip(places.split(size), labels.split(size), strict=True):
-                inputs = table.inputs(own, None, architecture.channels_last)
-                context = Context(1, len(own), False)
+            part = rows[start : start + stride]
+            if feed.table.source and architecture.chain(training=False):
+                table, places = feed.open(part)
+                if (logits := direct.predict(self, stacked, table, places)) is not None:
+                    step = stride if at_once else size
+                    yield from zip(
+                        logits.split(step), table.labels[places].split(step), strict=True
+                    )
+                    continue
+            for inputs, truth in feed.batches(part, size, architecture.channels_last):
+                context = Context(1, len(truth), False)
                 yield self.forward(architecture, bound, inputs, context)[0], truth
 
     def forward(
-        self, architecture: Architecture, bound: Bound, inputs: Tensor, context: Context
+        self, architecture: Architecture, bound: Bound, inputs: Inputs, context: Context
     ) -> tuple[Tensor, Tensor]:
         if not self.bfloat16:
             return architecture.run(bound, inputs, context)
@@ -183,17 +187,25 @@ class Engine:
             logits, features = architecture.run(bound, inputs, context)
         return logits.to(self.dtype), features.to(self.dtype)
 
-    def batches(self, training: Training) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, training: Training) -> Iterator[tuple[Inputs, Tensor]]:
         if not training.steps:
             return
-        table, places = self.training_data.open(training.rows)
-        draws = draw(self.dataset, len(places), training.local, training.key, 1, 0)
+        draws = draw(self.dataset, len(training.rows), training.local, training.key, 1, 0)
         for step, batch in np.argwhere(draws.sizes):
             real = step, batch, slice(draws.sizes[step, batch])
-            rows = places[draws.examples[real]]
+            rows = training.rows[draws.examples[real]]
             jitter = None if draws.jitter is None else draws.jitter[real]
             moves = None if jitter is None else torch.from_numpy(jitter).to(self.device)
-            yield table.inputs(rows, moves), table.labels[rows]
+            yield self.training_data.read(rows, [int(draws.keys[step, batch])] * len(rows), moves)
+
+    def supply(self, trainings: Sequence[Training]) -> Supply:
+        feed, first = self.training_data, trainings[0]
+        if not isinstance(feed, LazyFeed):
+            return Supply(feed, trainings)
+        # Only then is it certain that the steps draw nothing from the global generators.
+        is_ours = type(first.rule).__module__.startswith(("fedrt.plugin.", "fedrt.algorithms."))
+        ahead = is_ours and self._stacks(first) and self.loss.criterion.built_in
+        return LazySupply(feed, trainings, ahead)
 
     def _train_together(self, members: Sequence[Training]) -> list[Trained[Rule]]:
         if self.replay and self._stacks(members[0]) and self.replay.takes(members[0]):
@@ -230,6 +242,8 @@ class Engine:
 
     def _stack(self, name: str) -> None:
         try:
+            if self.dataset.lazy and self.dataset.lazy.collated:
+                raise Unstackable("gets batches from a collate_fn, whose shapes may differ")
             self._architectures[name].stack(self._sample()[0], self.compiled)
         except Unstackable as reason:
             self.obstacles[name] = str(reason)
@@ -241,6 +255,6 @@ class Engine:
     def _stacks(self, training: Training) -> bool:
         return all(self.architecture(name).stacks for name in sorted(training.architectures))
 
-    def _sample(self) -> tuple[Tensor, Tensor]:
+    def _sample(self, count: int = 2 * PROBE_WIDTH) -> tuple[Inputs, Tensor]:
         rows = np.linspace(0, len(self.dataset.train) - 1, 2 * PROBE_WIDTH).astype(np.int64)
-        return self.training_data.read(rows)
+        return self.training_data.read(np.resize(rows, count))

@@ -1,7 +1,9 @@
 """Turns rows of a dataset into a model's inputs. Images stay uint8 until a batch is drawn."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from fedrt.base.errors import InputError
+from fedrt.base.inputs import Inputs, map_inputs
 from fedrt.data.dataset import Dataset, Examples
+from fedrt.data.lazy import Draw, Lazy
 from fedrt.engine.kernels import Source
 
 Rows = NDArray[np.int64]
@@ -92,7 +97,7 @@ class Feed:
             room = torch.cuda.get_device_properties(device).total_memory * RESIDENT_SHARE
             self.resident = isinstance(inputs, np.ndarray) and inputs.nbytes <= room
         self.table = Table(
-            *self._read(slice(None) if self.resident else np.zeros(1, np.int64)),
+            *self._first_rows(),
             dtype=dtype if dataset.vocabulary is None else torch.int64,
             scale=by_channel(dataset.scale),
             shift=by_channel(dataset.shift),
@@ -108,9 +113,22 @@ class Feed:
         places = torch.arange(len(rows), device=self.device)
         return replace(self.table, stored=stored, labels=labels), places
 
-    def read(self, rows: Rows) -> tuple[Tensor, Tensor]:
+    def read(
+        self, rows: Rows, draws: Sequence[Draw] = (), jitter: Tensor | None = None
+    ) -> tuple[Inputs, Tensor]:
+        """One batch. `draws` picks each row's variant, where the dataset has random ones."""
         table, places = self.open(rows)
-        return table.inputs(places), table.labels[places]
+        return table.inputs(places, jitter), table.labels[places]
+
+    def batches(
+        self, rows: Rows, size: int, channels_last: bool
+    ) -> Iterator[tuple[Inputs, Tensor]]:
+        table, places = self.open(rows)
+        for own in places.split(size):
+            yield table.inputs(own, None, channels_last), table.labels[own]
+
+    def _first_rows(self) -> tuple[Tensor, Tensor]:
+        return self._read(slice(None) if self.resident else np.zeros(1, np.int64))
 
     def _read(self, rows: Rows | slice) -> tuple[Tensor, Tensor]:
         stored, labels = (
@@ -118,3 +136,73 @@ class Feed:
             for array in (self.examples.inputs, self.examples.labels)
         )
         return stored, labels.to(self.dtype) if labels.is_floating_point() else labels
+
+
+class LazyFeed(Feed):
+    """A split that stays in the user's dataset. Its table holds no rows, and only converts."""
+
+    @property
+    def lazy(self) -> Lazy:
+        inputs: Any = self.examples.inputs
+        assert isinstance(inputs, Lazy)
+        return inputs
+
+    def read(
+        self, rows: Rows, draws: Sequence[Draw] = (), jitter: Tensor | None = None
+    ) -> tuple[Inputs, Tensor]:
+        if not len(rows):
+            inputs, labels = self.read(np.zeros(1, np.int64))
+            return map_inputs(lambda own: own[:0], inputs), labels[:0]
+        return self.finish(rows, *self.lazy.read(rows, draws), jitter)
+
+    def batches(
+        self, rows: Rows, size: int, channels_last: bool
+    ) -> Iterator[tuple[Inputs, Tensor]]:
+        return (self.read(rows[start : start + size]) for start in range(0, len(rows), size))
+
+    def finish(
+        self, rows: Rows, inputs: Any, labels: NDArray[Any], jitter: Tensor | None
+    ) -> tuple[Inputs, Tensor]:
+        """From the arrays that were read for these rows."""
+        targets = self._tensor(self._targets(rows, labels))
+        if self.lazy.as_given:
+            return map_inputs(self._tensor, inputs), targets
+        return self.table.convert(self._tensor(inputs), jitter), targets
+
+    def _targets(self, rows: Rows, drawn: NDArray[Any]) -> NDArray[Any]:
+        """Those of this very draw, in the form that the task gave to the split's labels."""
+        usual = self.examples.labels
+        if not self.dataset.classes:
+            if not self.lazy.outlined and drawn[0].size == usual[0].size:
+                drawn = drawn.reshape(-1, *usual.shape[1:])
+            return drawn.astype(np.float32) if usual.dtype.kind == "f" else drawn
+        if np.array_equal(drawn, self.lazy.labels[rows]):
+            return usual[rows]
+        try:
+            return np.stack([self._classes[tuple(np.ravel(own).tolist())] for own in drawn])
+        except KeyError as error:
+            raise InputError(
+                f"The dataset gave the label {list(error.args[0])}, which it had not given or "
+                "listed before. Make .targets agree with the examples. For labels that are mixed "
+                "at random, set task=own."
+            ) from error
+
+    @cached_property
+    def _classes(self) -> dict[tuple[Any, ...], Any]:
+        given = self.lazy.labels.reshape(len(self.lazy), -1).tolist()
+        return dict(zip(map(tuple, given), self.examples.labels, strict=True))
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        found = torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self.device)
+        return found.to(self.dtype) if found.is_floating_point() else found
+
+    def _first_rows(self) -> tuple[Tensor, Tensor]:
+        return torch.empty(0), torch.empty(0)
+
+
+def feed_of(
+    dataset: Dataset, examples: Examples, device: torch.device, dtype: torch.dtype, compiled: bool
+) -> Feed:
+    if dataset.lazy:
+        return LazyFeed(dataset, examples, device, dtype, False)
+    return Feed(dataset, examples, device, dtype, compiled)

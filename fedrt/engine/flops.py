@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from fedrt.base.inputs import Inputs
 from fedrt.base.streams import seeded
 from fedrt.engine.architecture import Architecture
 from fedrt.engine.context import Context
@@ -21,7 +22,10 @@ from fedrt.plugin.weights import Weights
 
 
 class Flops:
-    def __init__(self, architecture: Callable[[str], Architecture], sample: Tensor) -> None:
+    def __init__(
+        self, architecture: Callable[[str], Architecture], sample: Callable[[int], Inputs]
+    ) -> None:
+        """`sample` gives a batch of so many examples."""
         self._architecture, self._sample = architecture, sample
         self._measured = functools.cache(self._measure)
 
@@ -55,7 +59,7 @@ class Flops:
         network, counts = Sequential(spare, layout), []
         with seeded("probe"), torch.enable_grad(), _unfused():
             for rows in sizes:
-                inputs = self._sample[torch.arange(rows) % len(self._sample)]
+                inputs = self._sample(rows)
                 with _Tally() as forward:
                     context = Context(1, rows, kind.training)
                     logits, _ = architecture.run(bound, inputs, context, network)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedrt.base.inputs import Inputs, call_model
 from fedrt.engine import operators
 from fedrt.engine.context import Context
 from fedrt.engine.dropout import DROPOUTS
@@ -33,12 +34,12 @@ class Sequential:
         ]
 
     def __call__(
-        self, tensors: Sequence[Tensor], inputs: Tensor, context: Context
+        self, tensors: Sequence[Tensor], inputs: Inputs, context: Context
     ) -> tuple[Tensor, Tensor]:
         own = [tensor.squeeze(0) for tensor in tensors]
         self.bind(own, context.training)
-        with _SharedSemantics(context, inputs.is_cuda) as mode:
-            logits = self.module(inputs)
+        with _SharedSemantics(context, tensors[0].is_cuda) as mode:
+            logits = call_model(self.module, inputs)
         for index, replacement in self.replaced(own):
             own[index].copy_(replacement.detach())
         return logits, logits if mode.features is None else mode.features

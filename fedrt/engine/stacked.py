@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from fedrt.base.inputs import Inputs
 from fedrt.engine import operators
 from fedrt.engine.context import Context
 from fedrt.engine.dropout import DROPOUTS
@@ -29,23 +30,23 @@ CONTEXTUAL: dict[Any, Callable[..., Tensor]] = {
 
 class Stacked:
     def __init__(
-        self, reference: Sequential, tensors: Sequence[Tensor], example: Tensor, compiled: bool
+        self, reference: Sequential, tensors: Sequence[Tensor], example: Inputs, compiled: bool
     ) -> None:
         self.programs: dict[bool, _Program] = {}
         self.chains: dict[bool, Chain | None] = {}
         """In training and out of it: the whole network as one chain of kernels, if it is one."""
         for training in (True, False):
-            graph = _stack(trace(reference, tensors, example, training), example.is_cuda)
+            graph = _stack(trace(reference, tensors, example, training), tensors[0].is_cuda)
             self.chains[training] = fuse(graph, reference.layout, compiled)
             self.programs[training] = _Program(graph)
         inputs = graph.find_nodes(op="placeholder")[1]
-        self.channels_last = example.is_cpu and all(map(convolves, inputs.users))
+        self.channels_last = tensors[0].is_cpu and all(map(convolves, inputs.users))
         """Whether images are best handed over with their channels last."""
         self.normalises = any(node.target is operators.batch_norm for node in graph.nodes)
         """Whether it must be told which rows are padding."""
 
     def __call__(
-        self, tensors: Sequence[Tensor], inputs: Tensor, context: Context
+        self, tensors: Sequence[Tensor], inputs: Inputs, context: Context
     ) -> tuple[Tensor, Tensor]:
         logits, features = self.programs[context.training](context, inputs, *tensors)
         return logits, features

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedrt.base.inputs import Inputs, call_model, map_inputs
 from fedrt.engine.dropout import DROPOUTS
 from fedrt.engine.sequential import Sequential
 
@@ -48,7 +49,7 @@ class Held:
 
 
 def trace(
-    reference: Sequential, tensors: Sequence[Tensor], example: Tensor, training: bool
+    reference: Sequential, tensors: Sequence[Tensor], example: Inputs, training: bool
 ) -> fx.Graph:
     """A graph from (inputs, *tensors) to (logits, features).
 
@@ -76,19 +77,19 @@ def name_of(node: fx.Node) -> str:
 
 
 def _record(
-    reference: Sequential, tensors: Sequence[Tensor], example: Tensor, size: int, training: bool
+    reference: Sequential, tensors: Sequence[Tensor], example: Inputs, size: int, training: bool
 ) -> fx.Graph:
-    inputs = example.expand(size, *example.shape).clone()
+    inputs = map_inputs(lambda own: own.expand(size, *own.shape).clone(), example)
     copies = [
         tensor.detach().clone().requires_grad_(entry.trainable)
         for entry, tensor in zip(reference.layout.entries, tensors, strict=True)
     ]
     reference.bind(copies, training)
     recorder = _Recorder([inputs, *copies])
-    randomness = _random_state(example.device)
+    randomness = _random_state(tensors[0].device)
     with torch.enable_grad(), recorder:
-        logits = reference.module(inputs)
-    if not torch.equal(randomness, _random_state(example.device)):
+        logits = call_model(reference.module, inputs)
+    if not torch.equal(randomness, _random_state(tensors[0].device)):
         raise Unstackable("draws random numbers outside dropout layers")
     if reference.replaced(copies):
         raise Unstackable("assigns to its own buffers")
@@ -103,7 +104,7 @@ def _random_state(device: torch.device) -> Tensor:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, arguments: Sequence[Inputs]) -> None:
         super().__init__()
         self.graph = fx.Graph()
         self.features: fx.Node | None = None
@@ -148,11 +149,12 @@ class _Recorder(TorchFunctionMode):
         if isinstance(value, Tensor):
             self.known[id(value)] = value, node
             node.meta["shape"] = tuple(value.shape)
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, tuple | list | dict):
+            parts = value if isinstance(value, dict) else dict(enumerate(value))
             node.meta["parts"] = [
-                self.graph.call_function(operator.getitem, (node, i)) for i in range(len(value))
+                self.graph.call_function(operator.getitem, (node, key)) for key in parts
             ]
-            for part, child in zip(value, node.meta["parts"], strict=True):
+            for part, child in zip(parts.values(), node.meta["parts"], strict=True):
                 self.remember(part, child)
 
 

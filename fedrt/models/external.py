@@ -1,5 +1,6 @@
 """Models that are defined elsewhere: users' own and torchvision's."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -7,11 +8,13 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import nn
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.references import describe, resolve
-from fedrt.data.dataset import Dataset
+from fedrt.base.streams import seeded
+from fedrt.data.dataset import Dataset, Examples
 from fedrt.models.model import Model
 
 TORCHVISION = "torchvision:"
@@ -21,6 +24,18 @@ class UserModel(Model):
     """A module, whose weights are kept, or a class or function that makes one."""
 
     sizes_itself: ClassVar[bool] = False
+
+    def forward(self) -> Any:
+        source = resolve(self.name)
+        if isinstance(source, type) and issubclass(source, nn.Module):
+            return functools.partial(source.forward, None)
+        if isinstance(source, nn.Module):
+            return source.forward
+        # The data cannot be read without it, so a function is asked for a model of other data.
+        rows = Examples(np.zeros((1, 3, 32, 32), np.uint8), np.zeros(1, np.int64))
+        with contextlib.suppress(Exception), seeded("probe"):
+            return self._call(source, Dataset(rows, rows, 2, vocabulary=2)).forward
+        return None
 
     def _create(self, dataset: Dataset) -> nn.Module:
         source = resolve(self.name)

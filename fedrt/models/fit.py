@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import nn
 
 from fedrt.base.errors import InputError
+from fedrt.base.inputs import Inputs, call_model, map_inputs
 from fedrt.base.references import describe
 from fedrt.data.dataset import Dataset
 
@@ -20,21 +22,19 @@ Call = tuple[str, nn.Module, list[int]]
 
 def check_fit(module: nn.Module, dataset: Dataset, label: str) -> None:
     """Refuses a module that does not fit, and gives its lazy layers their sizes."""
-    shape = (TRIAL_BATCH, *dataset.shape)
-    if dataset.vocabulary is None:
-        double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
-        batch = torch.zeros(shape, dtype=torch.float64 if double else torch.float32)
-        given = f"examples of shape {list(dataset.shape)}"
-    else:
-        batch = torch.full(shape, dataset.vocabulary - 1)
-        given = f"int64 tokens below {dataset.vocabulary} of shape {list(dataset.shape)}"
+    batch, given = _trial_batch(module, dataset)
     with _watched(module) as calls, torch.no_grad():
         try:
-            output = module(batch)
+            output = call_model(module, batch)
         except Exception as error:
+            remedy = "Choose a model for this shape, such as a built-in one."
+            if isinstance(error, TypeError) and "argument" in str(error):
+                remedy = (
+                    "For several inputs, give examples as ((input, input), label), or as dicts."
+                )
             raise InputError(
                 f"The {label} does not fit the data, which has {given}. {_last_call(calls)}"
-                f"{describe(error)}. Choose a model for this shape, such as a built-in one."
+                f"{describe(error)}. {remedy}"
             ) from error
     _check_output(output, dataset, label)
     for name, tensor in module.state_dict(keep_vars=True).items():
@@ -53,6 +53,21 @@ def linear_layers(module: nn.Module) -> list[str]:
     """Their names in the order in which they ran, or else in which they were declared."""
     declared = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
     return list(getattr(module, _LINEAR_ORDER, None) or declared)
+
+
+def _trial_batch(module: nn.Module, dataset: Dataset) -> tuple[Inputs, str]:
+    """And how to describe it."""
+    double = any(parameter.dtype == torch.float64 for parameter in module.parameters())
+    dtype, shape = torch.float64 if double else torch.float32, list(dataset.shape)
+    if dataset.lazy and dataset.as_given:
+        arrays = dataset.lazy.read(np.arange(TRIAL_BATCH) % len(dataset.train))[0]
+        batch = map_inputs(torch.tensor, arrays)
+        batch = map_inputs(lambda own: own.to(dtype) if own.is_floating_point() else own, batch)
+        return batch, f"batches of shape {map_inputs(lambda own: list(own.shape), batch)}"
+    if dataset.vocabulary is None:
+        return torch.zeros(TRIAL_BATCH, *shape, dtype=dtype), f"examples of shape {shape}"
+    tokens = torch.full((TRIAL_BATCH, *shape), dataset.vocabulary - 1)
+    return tokens, f"int64 tokens below {dataset.vocabulary} of shape {shape}"
 
 
 @contextmanager
@@ -94,7 +109,8 @@ def _check_output(output: object, dataset: Dataset, label: str) -> None:
     if not isinstance(output, torch.Tensor):
         raise InputError(
             f"The {label} returns a {type(output).__name__}. "
-            f"Make it return one tensor, such as [examples, {dataset.outputs}]."
+            f"Make it return one tensor, such as [examples, {dataset.outputs}], or an "
+            "object with that as its `logits`."
         )
     if output.shape[:1] != (TRIAL_BATCH,):
         raise InputError(

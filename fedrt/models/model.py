@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field, NonNegativeInt, field_validator
 from torch import nn
 
@@ -35,6 +36,11 @@ class Model(Part):
 
     def build(self, dataset: Dataset) -> nn.Module:
         """A new module that fits the data. Its weights come from torch's global generator."""
+        if self.sizes_itself and dataset.lazy and not isinstance(dataset.lazy.sample, np.ndarray):
+            raise InputError(
+                f"The {self._label} takes one input, and the examples have several. Give a model "
+                "of your own, or choose one input with data.features."
+            )
         module = self._create(dataset)
         check_fit(module, dataset, self._label)
         if self.projection is not None:
@@ -43,6 +49,10 @@ class Model(Part):
         self._initialise(module)
         self.head_modules(module)  # A wrong head is refused now, not in the first round.
         return module
+
+    def forward(self) -> Any:
+        """Something with the parameters of the module's `forward`, or None if they are unknown."""
+        return lambda inputs, /: None
 
     def head_modules(self, module: nn.Module) -> list[str]:
         if isinstance(self.head, tuple):

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedrt.base.errors import InputError
 from fedrt.data.dataset import Dataset
+from fedrt.data.lazy import Lazy
 from fedrt.data.raw import Windows
 from fedrt.partitions.groups import Groups, Ints
 from fedrt.partitions.local_tests import ByClass, LocalTest, Whole
@@ -199,6 +200,9 @@ def _digest(dataset: Dataset) -> str:
         inputs: Any = examples.inputs
         # Windows would expand eightyfold if each were read.
         parts = [inputs.text, inputs.starts] if isinstance(inputs, Windows) else [inputs]
+        if isinstance(inputs, Lazy):
+            # Other transforms leave the rows as they are.
+            parts = [inputs.indices]
         for array in (*parts, examples.labels, examples.owners):
             if array is None:
                 continue

@@ -8,11 +8,12 @@ from torch import nn
 
 from fedrt import models
 from fedrt.base import reads
+from fedrt.base.inputs import call_model
 from fedrt.base.references import is_reference, spell
 from fedrt.base.streams import seeded
 from fedrt.data import Dataset
 from fedrt.engine.engine import Engine
-from fedrt.engine.feed import Feed
+from fedrt.engine.feed import feed_of
 from fedrt.models import Model
 from fedrt.runtime.config import Config
 from fedrt.tasks import Task
@@ -23,7 +24,7 @@ TRIAL_EXAMPLES = 9
 
 
 def load_task(config: Config) -> tuple[Task, Dataset]:
-    read = config.data.open(config.seed)
+    read = config.data.open(config.seed, config.clients, config.model.forward)
     return Choice(config.task, config.loss, read, partial(_try_model, config)).make()
 
 
@@ -71,10 +72,10 @@ def _trial(model: Model, module: nn.Module | None, dataset: Dataset) -> Trial:
     if module is not None and any(own.dtype == torch.float64 for own in module.parameters()):
         dtype = torch.float64
     rows = np.linspace(0, len(dataset.train) - 1, TRIAL_EXAMPLES).astype(np.int64)
-    inputs, targets = Feed(dataset, dataset.train, torch.device("cpu"), dtype, False).read(rows)
+    inputs, targets = feed_of(dataset, dataset.train, torch.device("cpu"), dtype, False).read(rows)
     outputs = torch.full((len(rows), dataset.outputs), 0.5)
     if module is not None:
         with seeded("probe"), torch.enable_grad():
-            outputs = module.eval()(inputs)
+            outputs = call_model(module.eval(), inputs)
         module.train()
     return Trial(f"model '{spell(model.name)}'", inputs, outputs, targets, model.sizes_itself)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor, nn
 
+from fedrt.base.inputs import from_inputs_to_logits
 from fedrt.base.streams import stream
 from fedrt.engine.direct import is_affine
 from fedrt.engine.effort import Effort, Pass
@@ -115,15 +116,16 @@ class SimulatedDevice(Device):
     def random(self, purpose: str) -> np.random.Generator:
         return stream(*self.key, "method", purpose)
 
-    def examples(self, split: Split = "train") -> tuple[Tensor, Tensor]:
+    def examples(self, split: Split = "train") -> tuple[Any, Tensor]:
         inputs, labels = self._engine.training_data.read(self._rows(self._open(split)))
         return inputs, self._relabel(labels)
 
     def module(self, model: Weights) -> nn.Module:
         architecture = self._engine.architecture(model.architecture)
-        return self.effort.follow(architecture.instantiate(model), architecture.layout)
+        module = from_inputs_to_logits(architecture.instantiate(model))
+        return self.effort.follow(module, architecture.layout)
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self) -> Iterator[tuple[Any, Tensor]]:
         training = self._training(self._site.initial, Rule())
         training = self._within_budget(training, self.local.accumulate)
         for inputs, labels in self._engine.batches(training):

@@ -14,7 +14,7 @@ from fedrt.data.reading import Reading
 from fedrt.data.spelling import note
 from fedrt.data.unlabelled import Unlabelled, first_labelled
 
-_INPUTS = ("x", "inputs", "images", "features", "data")
+INPUTS = ("x", "inputs", "images", "features", "data")
 _LABELS = ("y", "labels", "label", "targets", "target")
 _CLIENTS = ("client", "clients", "client_id", "client_ids", "owners", "user", "users")
 
@@ -51,10 +51,10 @@ def from_mapping(arrays: Mapping[str, Any], reading: Reading, place: str) -> Raw
         )
 
     def has(split: str) -> bool:
-        return any(f"{stem}_{split}" in keys or f"{split}_{stem}" in keys for stem in _INPUTS)
+        return any(f"{stem}_{split}" in keys or f"{split}_{stem}" in keys for stem in INPUTS)
 
     def read(split: str) -> Raw:
-        inputs = find(_INPUTS, split)
+        inputs = find(INPUTS, split)
         labels = find((reading.label,) if reading.label else _LABELS, split)
         owners = find((reading.client,) if reading.client else _CLIENTS, split)
         if inputs is None:
@@ -70,7 +70,7 @@ def from_mapping(arrays: Mapping[str, Any], reading: Reading, place: str) -> Raw
     spare = list(filter(has, ("val", "valid", "validation")))
     if not has("test"):
         raw = read("train")
-    elif has("train") or not keys.keys().isdisjoint(_INPUTS):
+    elif has("train") or not keys.keys().isdisjoint(INPUTS):
         held_out = {f"x_{split}": partial(read, split) for split in ("test", *spare)}
         raw = first_labelled(read("train"), held_out, reading)
     else:

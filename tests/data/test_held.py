@@ -1,0 +1,267 @@
+"""The forms in which people hold data, against a plain loop or the same data in another form."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import data
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+import fedrt
+from fedrt.base.errors import InputError
+from fedrt.data import choose
+from fedrt.data.targets import Wanted
+
+RANDOM = torch.Generator().manual_seed(0)
+X, Z = torch.randn(24, 4, generator=RANDOM), torch.randn(24, 2, generator=RANDOM)
+Y, SHARES = torch.arange(24) % 3, (range(5), range(5, 13), range(13, 24))
+IDS = [torch.randint(1, 9, (2 + i % 5,), generator=RANDOM) for i in range(24)]
+ENGINES = pytest.mark.parametrize("engine", ["stacked", "sequential"])
+LOCAL = {"epochs": 2, "batch_size": 100, "lr": 0.3}
+
+
+class Two(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second = nn.Linear(4, 3), nn.Linear(2, 3)
+
+    def forward(self, x, z):
+        return SimpleNamespace(logits=self.first(x) * self.second(z).tanh())
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.out = nn.Embedding(9, 5), nn.Linear(5, 9)
+
+    def forward(self, input_ids):
+        # Padding moves this mean, so a batch must be padded exactly as the collator does it.
+        words = self.words(input_ids)
+        return {"logits": self.out(words + words.mean(1, keepdim=True))}
+
+
+class Lengths(Tagger):
+    def forward(self, ids, lengths):
+        return self.out(self.words(ids).sum(1) / lengths[:, None])
+
+
+def fedavg(make, loss_of):
+    """One round of two steps on each client's whole data."""
+    total = 0
+    for rows in SHARES:
+        model = make()
+        optimizer = torch.optim.SGD(model.parameters(), 0.3)
+        for _ in range(2):
+            optimizer.zero_grad()
+            loss_of(model, list(rows)).backward()
+            optimizer.step()
+        total = total + flat(model) * len(rows) / 24
+    return total
+
+
+def flat(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def by_client(examples):
+    shares = ([examples[row] for row in rows] for rows in SHARES)
+    return [(own, own[:3]) for own in shares]
+
+
+def read(found, clients=None, forward=None, **options):
+    source = choose(found)(name=found, **options)
+    return source.open(0, clients, forward and (lambda: forward))(Wanted())
+
+
+SEVERAL = {
+    "dicts": [{"idx": i, "z": Z[i], "text": "a", "x": X[i], "label": Y[i]} for i in range(24)],
+    "flat": list(zip(X, Z, Y, strict=True)),
+    "nested": [((x, z), y) for x, z, y in zip(X, Z, Y, strict=True)],
+}
+
+
+@ENGINES
+@pytest.mark.parametrize("form", SEVERAL)
+def test_several_inputs_train_as_in_a_plain_loop(train, form, engine):
+    held = by_client(SEVERAL[form])
+    result = train(model=Two, data=held, rounds=1, local=LOCAL, engine=engine)
+    expected = fedavg(Two, lambda m, r: functional.cross_entropy(m(X[r], Z[r]).logits, Y[r]))
+    torch.testing.assert_close(flat(result.model()), expected)
+    notes = " ".join(result.summary["notes"])
+    assert "sequential engine" not in notes
+    assert ("does not take them: idx, text" in notes) == (form == "dicts")
+
+
+def test_a_methods_own_loop_calls_the_module_with_any_inputs(train):
+    class Own(fedrt.FedAvg):
+        async def client(self, device, model):
+            module = device.module(model)
+            for inputs, labels in (*device.batches(), device.examples()):
+                assert module(inputs).shape == (len(labels), 3)
+            return await super().client(device, model)
+
+    train(algorithm=Own, model=Two, data=by_client(SEVERAL["dicts"]), rounds=1)
+
+
+def pad_tokens(examples):
+    return {
+        key: pad_sequence([own[key] for own in examples], True, -100 if key == "labels" else 0)
+        for key in examples[0]
+    }
+
+
+@pytest.mark.parametrize("shift", [0, 1], ids=["tags", "next tokens"])
+def test_ragged_labels_are_padded_by_the_collator(train, shift):
+    rows = [{"input_ids": own, "labels": own if shift else own % 3} for own in IDS]
+
+    def loss_of(model, chosen):
+        batch = pad_tokens([rows[row] for row in chosen])
+        logits = model(batch["input_ids"])["logits"]
+        logits = logits[:, : logits.shape[1] - shift]
+        return functional.cross_entropy(logits.flatten(0, 1), batch["labels"][:, shift:].flatten())
+
+    held = by_client([own | {"text": "no tensor"} for own in rows])
+    result = train(
+        model=Tagger, data={"name": held, "collate_fn": pad_tokens}, rounds=1, local=LOCAL
+    )
+    assert result.summary["task"] == "positions"
+    torch.testing.assert_close(flat(result.model()), fedavg(Tagger, loss_of))
+
+
+def with_lengths(examples):
+    ids, labels = zip(*examples, strict=True)
+    return pad_sequence(ids, True), torch.stack(labels), torch.tensor(list(map(len, ids)))
+
+
+def test_a_loaders_collator_may_put_lengths_after_the_label(train):
+    def loss_of(model, rows):
+        ids, labels, lengths = with_lengths([(IDS[row], Y[row]) for row in rows])
+        return functional.cross_entropy(model(ids, lengths), labels)
+
+    loaders = [
+        tuple(DataLoader(own, collate_fn=with_lengths) for own in pair)
+        for pair in by_client(list(zip(IDS, Y, strict=True)))
+    ]
+    result = train(model=Lengths, data=loaders, rounds=1, local=LOCAL)
+    torch.testing.assert_close(flat(result.model()), fedavg(Lengths, loss_of))
+
+
+def test_a_collator_that_sorts_is_refused():
+    def by_length(examples):
+        return with_lengths(sorted(examples, key=lambda own: len(own[0])))[:2]
+
+    with pytest.raises(InputError, match="reorders the examples"):
+        read(list(zip(IDS, Y, strict=True)), collate_fn=by_length)
+
+
+def test_the_third_field_is_a_client_unless_the_model_needs_it():
+    rows = list(zip(X, Y, torch.arange(24) // 12, strict=True))
+    assert read(rows, forward=lambda x, verbose=False: 0).client_names == ("0", "1")
+    for forward in (lambda x, age: 0, lambda x, mask=None: 0):
+        dataset = read(rows, forward=forward)
+        assert (dataset.client_names, dataset.classes) == ((), 2)
+
+
+def test_one_input_of_a_dict_is_stored_like_any_other():
+    rows = [{"img": X[i], "idx": i, "grade": Y[i], "site": "ab"[i % 2]} for i in range(24)]
+    dataset = read((rows, rows), label="grade", client="site")
+    assert np.array_equal(dataset.train.inputs, X)
+    assert (dataset.train.labels.tolist(), dataset.client_names) == (Y.tolist(), ("a", "b"))
+
+
+WHOLE = TensorDataset(X, Y)
+PAIRS = [(Subset(WHOLE, rows[1:]), Subset(WHOLE, rows[:1])) for rows in SHARES]
+CLIENTS = {
+    "list": PAIRS,
+    "dict": dict(enumerate(PAIRS)),
+    "loaders": [
+        tuple(DataLoader(WHOLE, sampler=data.SubsetRandomSampler(own.indices)) for own in pair)
+        for pair in PAIRS
+    ],
+    "splits": tuple(map(list, zip(*PAIRS, strict=True))),
+    "arrays": [tuple(own[:] for own in pair) for pair in PAIRS],
+    "function": lambda partition_id: PAIRS[partition_id],
+    "counted": lambda partition_id, num_partitions: PAIRS[partition_id - num_partitions],
+}
+
+
+@pytest.mark.parametrize("form", CLIENTS)
+def test_clients_keep_their_own_rows(form):
+    dataset = read(CLIENTS[form], clients=3)
+    assert np.array_equal(dataset.test.inputs, X[[0, 5, 13]])
+    assert np.array_equal(dataset.train.inputs, np.delete(X.numpy(), [0, 5, 13], 0))
+    assert dataset.train.owners.tolist() == [0] * 4 + [1] * 7 + [2] * 10
+    assert dataset.test.owners.tolist() == [0, 1, 2]
+
+
+def test_two_datasets_are_splits_and_two_pairs_are_clients():
+    assert read([WHOLE, WHOLE]).client_names == ()
+    assert read(PAIRS[:2]).client_names == ("0", "1")
+    assert read({"a": WHOLE, "b": WHOLE}).client_names == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (DataLoader(WHOLE, sampler=data.WeightedRandomSampler([1] * 24, 24)), "WeightedRandom"),
+        (DataLoader(WHOLE, sampler=data.RandomSampler(WHOLE, replacement=True)), "RandomSampler"),
+        (DataLoader(WHOLE, sampler=data.RandomSampler(WHOLE, num_samples=5)), "RandomSampler"),
+        (DataLoader(WHOLE, batch_sampler=[[0, 1], [2]]), "samples by a list"),
+        ((WHOLE, WHOLE, WHOLE), "splits or clients"),
+        (lambda partition_id: WHOLE, "Set clients=N"),
+        (SEVERAL["dicts"], "the model takes one input"),
+        ([{"x": x} for x in X], "Set data.label"),
+        (list(zip(IDS, Y, strict=True)), "give data.collate_fn"),
+    ],
+    ids=range(9),
+)
+def test_what_cannot_be_followed_is_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        read(given)
+
+
+def test_arrays_are_told_from_options(train, tmp_path):
+    arrays = {"x": X.numpy(), "y": Y.numpy()}
+    assert sum(row["train_size"] for row in train(data=arrays, rounds=1).clients) == 18
+    with pytest.raises(InputError, match="data.path"):
+        train(data={"pth": "table.csv"})
+
+
+def test_frames_are_read_as_their_file_is(load, train, tmp_path):
+    pandas = pytest.importorskip("pandas")
+    columns = {"age": X[:, 0].double(), "kind": ["u", "v", None] * 8, "site": ["a", "b"] * 12}
+    frame = pandas.DataFrame(columns | {"dose": [1, 2, "?", 4] * 6, "label": Y})
+    frame.to_csv(tmp_path / "table.csv", index=False)
+    frame["kind"] = frame["kind"].astype("category")
+    ours, theirs = read(frame, client="site"), load(tmp_path / "table.csv", client="site")
+    assert (ours.fingerprint, ours.transform) == (theirs.fingerprint, theirs.transform)
+    sites = {name: own.drop(columns="site") for name, own in frame.groupby("site")}
+    assert read(sites).client_names == ("a", "b")
+    assert len(read((frame[:18], frame[18:])).test) == 6
+    train(data=frame, rounds=1).model()
+
+
+def test_hugging_face_datasets():
+    datasets = pytest.importorskip("datasets")
+
+    def made(**columns):
+        whole = datasets.Dataset.from_dict(columns | {"label": Y.tolist()})
+        whole = whole.cast_column("label", datasets.ClassLabel(names=["z", "y", "x"]))
+        hidden = datasets.Dataset.from_dict(whole[:4] | {"label": [-1] * 4}, whole.features)
+        return datasets.DatasetDict(train=whole, validation=whole.select(range(6)), test=hidden)
+
+    table = read(made(age=X[:, 0].tolist(), dose=X[:, 1].tolist()))
+    assert (table.shape, table.test.labels.tolist()) == ((2,), [0, 1, 2, 0, 1, 2])
+    assert "stand for: z, y, x" in " ".join(table.notes)
+
+    vectors = made(x=X.tolist(), z=Z.tolist(), text=["a"] * 24)
+    inputs, labels = read(vectors, forward=Two().forward).test.inputs.read(np.array([4]))
+    assert (inputs["z"].tolist(), labels.tolist()) == (Z[4:5].tolist(), [1])
+    doubled = vectors.with_transform(lambda b: {"x": 2 * torch.tensor(b["x"]), "y": b["label"]})
+    assert np.array_equal(read(doubled).train.inputs, 2 * X)
