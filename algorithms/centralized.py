@@ -7,7 +7,7 @@ A round is `local.epochs` epochs. No device takes part, so there is no payload.
 
 import math
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from fedrt import Algorithm, Federation
 
@@ -15,25 +15,13 @@ from fedrt import Algorithm, Federation
 class Centralized(Algorithm):
     """One model, trained on the pooled data."""
 
-    patience: PositiveInt | None = None
-    """Stop after this many rounds in a row without a new best validation loss, as FedBench does.
-    The last model is kept, not the best."""
-
-    @property
-    def needs(self) -> set[str]:
-        return {"validation"} if self.patience else set()
+    patience: PositiveInt | None = Field(None, exclude=True)
+    """The former spelling of `stop.patience`."""
 
     def setup(self, fed: Federation) -> None:
+        # Nothing reads the last two, but stored runs' `state_sha256` covers them.
         fed.state.update(progress=None, best=math.inf, waited=0)
 
     def server(self, fed: Federation) -> None:
-        state, pooled = fed.state, fed.pooled
-        if state["waited"] == self.patience:
-            return
-        trained = fed.run(pooled.train(fed.model, resume=state["progress"]))
-        fed.model, state["progress"] = trained.weights, trained.progress
-        if self.patience:
-            loss = fed.run(pooled.predict(fed.model, "validation")).loss
-            fed.record(validation_loss=loss)
-            state["waited"] = 0 if loss < state["best"] else state["waited"] + 1
-            state["best"] = min(loss, state["best"])
+        trained = fed.run(fed.pooled.train(fed.model, resume=fed.state["progress"]))
+        fed.model, fed.state["progress"] = trained.weights, trained.progress

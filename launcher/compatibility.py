@@ -24,6 +24,7 @@ def check(job: Job) -> None:
     needs = {
         spell(config.algorithm.name): config.algorithm.needs,
         "eval.convergence": {"validation"} if config.eval.convergence else set(),
+        str(config.validated_for): {"validation"} if config.validated_for else set(),
         "attack=label_flip": {"labels"} if isinstance(config.attack, LabelFlip) else set(),
     }
     for who, own in needs.items():
@@ -57,6 +58,7 @@ def _check_pairs(job: Job) -> None:
     whole_models = not config.algorithm.uploads_updates and method
     pooled = config.transfer == "pooled" and "transfer=pooled"
     private = job.privacy and "privacy=gaussian"
+    secret = config.keeps_secret and "privacy=gaussian without privacy.seed"
     robust = isinstance(config.aggregation, Robust) and f"aggregation={config.aggregation.name}"
     coded = isinstance(code, Code) and f"compression={code.name}"
     sparse = isinstance(code, Code) and code.sparse and code.direction != "down" and coded
@@ -65,6 +67,7 @@ def _check_pairs(job: Job) -> None:
     absent = fleet and not fleet.always_there and "devices that are not always available"
     pairs = [
         (pooled, coded or robust or lossy or asynchronous, "the server must see each upload"),
+        (secret, config.validated_for, "validation reads the clients' rows without noise"),
         (private, robust, "the noise is sized for a sum"),
         (private, asynchronous or overselects or absent, "the accountant assumes its own sampling"),
         (whole_models, private or sparse, "its clients upload models, not changes"),

@@ -12,10 +12,11 @@ from fedrt.base.streams import seeded
 from fedrt.base.toml import Layer
 from fedrt.engine.choice import choose, choose_test_batch
 from fedrt.engine.engine import Engine
-from fedrt.launcher import compatibility, protection
+from fedrt.launcher import compatibility, protection, ranking
 from fedrt.launcher.configure import configure
 from fedrt.launcher.settings import under
 from fedrt.plugin.weights import Weights
+from fedrt.results.metrics import Scores
 from fedrt.results.tensorboard import require_tensorboard
 from fedrt.runtime.building import TRIAL_EXAMPLES, load_task
 from fedrt.runtime.driver import blame
@@ -43,6 +44,7 @@ def load_job(layers: Sequence[Layer]) -> Job:
 
 def resolve(job: Job, placement: Placement) -> Job:
     """The job with nothing left open, once its model, loss and method are known to fit."""
+    job = ranking.with_stop_metric(job)
     config, clients = job.config, job.partition.clients
     job.code.require_loaded()
     compatibility.check(job)
@@ -54,7 +56,7 @@ def resolve(job: Job, placement: Placement) -> Job:
     architecture = engine.architecture("")
     with blame(0):
         config.algorithm.check(Weights.of(architecture.module, architecture.layout))
-    said = _check_task(job, engine)
+    trial = _try_metrics(job, engine)
     device = torch.device(placement.seats[-1].device).type
     threads = min(placement.threads, _thread_limit() or placement.threads)
     rows = min(config.local.batch_size, max(len(job.dataset.train) // clients, 1))
@@ -71,24 +73,32 @@ def resolve(job: Job, placement: Placement) -> Job:
         "workers": len(placement.seats) - 1,
         "device": device,
     }
+    if config.validated_for:
+        # Pinned, so that a resume with other metrics still compares like with like.
+        metric = ranking.choose_stop_metric(job, engine.judge, trial)
+        pinned["stop"] = config.stop.model_copy(update={"metric": metric})
+        notes.append(f"Rounds are ranked by {metric} on the validation data.")
     if job.privacy:
         pinned["privacy"] = job.privacy.settled(job.cohort, job.population, config.rounds)
         notes += _privacy_notes(job)
-    return job.settled(config.model_copy(update=pinned), [said, *notes])
+    return job.settled(config.model_copy(update=pinned), [_describe_task(job, engine), *notes])
 
 
-def _check_task(job: Job, engine: Engine) -> str:
-    """Tries the metrics, so that none fails only after a round. Returns a note on the task."""
-    architecture, judge = engine.architecture(""), engine.judge
+def _try_metrics(job: Job, engine: Engine) -> Scores:
+    """So that none fails only after a round."""
+    architecture = engine.architecture("")
     model = Weights.of(architecture.module, architecture.layout)
     rows = np.arange(min(len(job.dataset.train), TRIAL_EXAMPLES))
     if job.config.local.label_smoothing:
         engine.loss.criterion.require_smoothing()
     with blame(0), seeded("probe"):
-        judge.verdict(engine.tally(model, engine.training_data, rows))
+        return engine.judge.verdict(engine.tally(model, engine.training_data, rows)).scores
+
+
+def _describe_task(job: Job, engine: Engine) -> str:
     task = spell(job.task.name).rpartition(":")[2]
     loss = engine.loss.criterion.name.rpartition(":")[2]
-    scores = ", ".join(judge.scorer.described) or "it"
+    scores = ", ".join(engine.judge.scorer.described) or "it"
     return f"The task is {task}, with the loss {loss}, and is judged by {scores}."
 
 

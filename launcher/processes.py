@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
@@ -29,22 +30,27 @@ from fedrt.launcher.lifeline import (
     status_of,
 )
 from fedrt.launcher.shipping import Shipment, main_hidden
+from fedrt.results.files import to_json
 from fedrt.results.observers import Callback
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import Placement, pin, release_threads
 from fedrt.runtime.ranks import Assignment, World, coordinate, work
 from fedrt.transport.meeting import Meeting
 
+STOP, GO = b"stop", b"go"
+
 
 class Relay:
     """Calls `on_round` in the caller's process, and only once for a round that a restart repeats.
 
-    Records come through the run folder: a rank that froze in a long message would block the pipe.
+    Records and models come through files: a rank that froze in a long message would block the pipe.
     """
 
     def __init__(self, assignment: Assignment) -> None:
-        self.path, self.function = assignment.folder.path / "rounds.jsonl", assignment.on_round
+        self.path = assignment.folder.path / "rounds.jsonl"
+        self.function, self.steer = assignment.on_round, assignment.steer
         self.last = self.position = 0
+        self.stopped = False
 
     def round(self, round: int) -> None:
         if self.function and round > self.last:
@@ -54,10 +60,34 @@ class Relay:
                 self.last, self.position = round, file.tell()
             Callback(self.function).round(record)
 
+    def stops(self, round: int, question: Path) -> bool:
+        if self.steer and round > self.last:
+            with question.open("rb") as file:
+                record, model = json.loads(file.readline()), file.read()
+            self.last, self.stopped = round, self.steer(record, model or None)
+        return self.stopped and round == self.last
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """The coordinator's end of a relay."""
+
+    reporter: Connection
+    answers: Connection
+    question: Path
+
+    def tell(self, record: dict[str, Any]) -> None:
+        self.reporter.send_bytes(f"round {record['round']}".encode())
+
+    def ask(self, record: dict[str, Any], model: bytes | None) -> bool:
+        with self.question.open("wb") as file:
+            file.writelines([to_json(record), model or b""])
+        self.reporter.send_bytes(f"asks {record['round']}".encode())
+        return self.answers.recv_bytes() == STOP
+
 
 def launch(job: Job, placement: Placement, assignment: Assignment) -> None:
     limit, relay = job.config.faults.restarts, Relay(assignment)
-    assignment = dataclasses.replace(assignment, on_round=None)
     for restart in range(1, limit + 2):
         relay.position = 0
         if (cause := _attempt(job, placement, assignment, relay)) is None:
@@ -82,10 +112,28 @@ def _attempt(job: Job, placement: Placement, assignment: Assignment, relay: Rela
     context = multiprocessing.get_context("fork") if forks else multiprocessing.get_context("spawn")
     cargo = job if forks else Shipment.of(job)
     reports, reporter = context.Pipe(duplex=False)
-    with tempfile.TemporaryDirectory(prefix="fedrt-") as folder, reports, reporter:
+    answers, answerer = context.Pipe(duplex=False)
+    with (
+        tempfile.TemporaryDirectory(prefix="fedrt-") as folder,
+        reports,
+        reporter,
+        answers,
+        answerer,
+    ):
         # A store in a private file opens no port.
         store, secret = Path(folder, "store"), secrets.token_hex()
-        shared = (cargo, placement, assignment, store, secret, reporter, relay.function is not None)
+        line = Line(reporter, answers, Path(folder, "question"))
+        assignment = dataclasses.replace(
+            assignment,
+            on_round=line.tell if relay.function else None,
+            steer=line.ask if relay.steer else None,
+        )
+        shared = (cargo, placement, assignment, store, secret, reporter)
+
+        def answer(round: int) -> None:
+            answerer.send_bytes(STOP if relay.stops(round, line.question) else GO)
+
+        handlers = {"round": relay.round, "asks": answer}
         processes = [
             context.Process(target=_rank, args=(rank, os.getpid(), *shared), daemon=False)
             for rank in range(len(placement.seats))
@@ -94,7 +142,7 @@ def _attempt(job: Job, placement: Placement, assignment: Assignment, relay: Rela
             with contextlib.nullcontext() if forks else main_hidden():
                 for process in processes:
                     process.start()
-            return _supervise(processes, reports, relay, job.config.faults.timeout)
+            return _supervise(processes, reports, handlers, job.config.faults.timeout)
         finally:
             for process in processes:
                 if process.pid:
@@ -106,7 +154,7 @@ def _attempt(job: Job, placement: Placement, assignment: Assignment, relay: Rela
 def _supervise(
     processes: "list[multiprocessing.context.ForkProcess | multiprocessing.context.SpawnProcess]",
     reports: Connection,
-    relay: Relay,
+    handlers: Mapping[str, Callable[[int], None]],
     timeout: float,
 ) -> str | None:
     # Heartbeats cover a frozen rank once the ranks have met. This covers the time before.
@@ -116,8 +164,8 @@ def _supervise(
         statuses = [process.exitcode for process in processes]
         if reports.poll():
             kind, _, text = reports.recv_bytes().decode().partition(" ")
-            if kind == "round":
-                relay.round(int(text))
+            if kind in handlers:
+                handlers[kind](int(text))
                 continue
             if kind == "lost":
                 return text
@@ -143,7 +191,6 @@ def _rank(
     store: Path,
     secret: str,
     reporter: Connection,
-    reports_rounds: bool,
 ) -> None:
     leave_signals_to_parent()
 
@@ -160,9 +207,6 @@ def _rank(
     def on_loss(lost: int) -> None:
         on_stall(f"Rank {lost} died or stopped answering.")
 
-    def on_round(record: dict[str, Any]) -> None:
-        reporter.send_bytes(f"round {record['round']}".encode())
-
     try:
         job = cargo.open() if isinstance(cargo, Shipment) else cargo
         pin(placement.seats[rank].cores, job.config.engine.threads or 1)
@@ -173,8 +217,6 @@ def _rank(
         if rank:
             work(job, placement, world)
             leave(0)
-        if reports_rounds:
-            assignment = dataclasses.replace(assignment, on_round=on_round)
         coordinate(job, placement, assignment, world)
         report("finished", "", 0)
     except InputError as error:

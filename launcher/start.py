@@ -23,15 +23,17 @@ from fedrt.results.versions import migrate_transform
 from fedrt.runtime.job import Job
 from fedrt.runtime.placement import Placement, pin
 from fedrt.runtime.ranks import Assignment, coordinate
+from fedrt.runtime.steering import Running, Steer, steering, takes_run
 from fedrt.transport.meeting import Meeting
 
-OnRound = Callable[[dict[str, Any]], None]
+OnRound = Callable[[dict[str, Any]], object] | Callable[[dict[str, Any], Running], object]
 # What a resumed run may change. Files may move, since their content is compared.
 PATHS = ("data.path", "data.test_path", "data.glove", "partition.path")
 # For that reason too, a run may be told how its data was read.
 READINGS = ("data.classes", "data.bits")
 SCORING = ("eval.batch_size", "eval.metrics")
-RESUMABLE = ("rounds", "privacy.epsilon", *SCORING, *OPERATIONAL, *PATHS, *READINGS)
+LIMITS = ("rounds", "stop.patience", "privacy.epsilon")
+RESUMABLE = (*LIMITS, *SCORING, *OPERATIONAL, *PATHS, *READINGS)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -81,7 +83,7 @@ def start_job(
     out, label = job.config.out, _short(job.config.algorithm.name)
     folder = resumed or launched.folder(out, lambda: RunFolder.create(out, label))
     launched.remember(folder.path, placement.seats[0].host)
-    assignment = Assignment(folder, force, on_round, shared_machine)
+    assignment = Assignment(folder, force, *_callbacks(on_round, job), shared_machine)
     removable = False
     try:
         with folder.lock():
@@ -89,7 +91,9 @@ def start_job(
             removable = not resumed
             if job.privacy:
                 folder.keep_to_owner()
-            if not resumed:
+            if resumed:
+                folder.withdraw_stop()
+            else:
                 folder.write_config(job.config)
             if world:
                 world = torchrun.announce(job, folder, world)
@@ -105,6 +109,13 @@ def start_job(
             _remove_if_unused(folder)
         raise
     return folder.path
+
+
+def _callbacks(
+    on_round: Callable[..., object] | None, job: Job
+) -> tuple[Callable[..., object] | None, Steer | None]:
+    """One that only watches, or one that the run waits for."""
+    return (None, steering(on_round, job)) if on_round and takes_run(on_round) else (on_round, None)
 
 
 def place_here(job: Job) -> Placement:

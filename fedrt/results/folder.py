@@ -25,7 +25,7 @@ from fedrt.results.stored import DIVERGED, StoredRun, resume_command
 from fedrt.results.versions import FORMAT_VERSION
 
 RUNS = Path("runs")
-LOCK, SECRET = ".lock", "privacy.secret"
+LOCK, SECRET, STOP = ".lock", "privacy.secret", "stop.json"
 LOCK_FILES = {LOCK, LOCK + locks.LEASE}
 # fmt: off
 CLIENT_COLUMNS = (
@@ -123,6 +123,20 @@ class RunFolder:
         with atomic(self.path / DIVERGED) as file:
             file.write(to_json({"round": round}))
 
+    def request_stop(self, round: int) -> None:
+        """It outlasts a restart, even of a whole script, which would otherwise train on."""
+        with atomic(self.path / STOP) as file:
+            file.write(to_json({"round": round}))
+
+    def stop_request(self) -> int | None:
+        with StoredRun(self.path).reading(STOP) as path:
+            return int(json.loads(path.read_bytes())["round"]) if path.exists() else None
+
+    def withdraw_stop(self) -> None:
+        """Once it has been carried out."""
+        if StoredRun(self.path).finished and self.stop_request():
+            (self.path / STOP).unlink()
+
     def write_model(self, module: nn.Module, transform: dict[str, Any]) -> str:
         """Returns the file's SHA-256."""
         with atomic(self.path / "transform.json") as file:
@@ -150,10 +164,14 @@ class RunFolder:
         return written
 
 
-def save_module(module: nn.Module, path: Path) -> str:
+def serialize(module: nn.Module) -> bytes:
     # Copies, because safetensors refuses tied weights.
     tensors = {name: t.cpu().contiguous().clone() for name, t in module.state_dict().items()}
-    data = safetensors.torch.save(tensors)
+    return safetensors.torch.save(tensors)
+
+
+def save_module(module: nn.Module, path: Path) -> str:
+    data = serialize(module)
     with atomic(path) as file:
         file.write(data)
     return hashlib.sha256(data).hexdigest()

@@ -1,4 +1,4 @@
-"""The figures in a record or a summary, named after the metrics. None is a best over rounds."""
+"""The figures in a record or a summary, named after the metrics. None is a best over tests."""
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,19 @@ from fedrt.base.errors import RunError
 from fedrt.base.references import describe
 from fedrt.results.disclosure import released
 from fedrt.results.files import finite
+from fedrt.results.metrics import ALWAYS
 
 # A long run prints about this many lines, and at least one in so many seconds.
 LINES, LONGEST_SILENCE = 100, 10
-MOST_WARNINGS = 5
+MOST_WARNINGS, MOST_CLASSES = 5, 10
+Scored = dict[str, dict[str, Any]]
+"""The direction and the unit of each metric, and then of the loss."""
 
 
 class Observer:
+    def begin(self, scored: Scored) -> None:
+        pass
+
     def note(self, text: str) -> None:
         pass
 
@@ -33,6 +39,10 @@ class Observer:
 class Observers(Observer):
     def __init__(self, members: list[Observer]) -> None:
         self.members = members
+
+    def begin(self, scored: Scored) -> None:
+        for member in self.members:
+            member.begin(scored)
 
     def note(self, text: str) -> None:
         for member in self.members:
@@ -62,7 +72,7 @@ class Discreet(Observers):
 
 
 class Callback(Observer):
-    def __init__(self, function: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, function: Callable[[dict[str, Any]], object]) -> None:
         self.function = function
 
     def round(self, record: dict[str, Any]) -> None:
@@ -76,10 +86,15 @@ class Callback(Observer):
 class Progress(Observer):
     """Whole lines without escape codes, so that a log file reads as the terminal does."""
 
-    def __init__(self, folder: Path, rounds: int) -> None:
-        self.folder, self.rounds = folder, rounds
+    def __init__(self, folder: Path, rounds: int, stop_metric: str | None = None) -> None:
+        self.folder, self.rounds, self.stop_metric = folder, rounds, stop_metric
+        self._units: dict[str, str] = {}
+        self._unprinted: dict[str, Any] | None = None
         self._seconds, self._counted, self._printed = 0.0, 0, 0.0
         self._closed, self._warnings = False, 0
+
+    def begin(self, scored: Scored) -> None:
+        self._units = {name: own["unit"] for name, own in scored.items()}
 
     def note(self, text: str) -> None:
         try:
@@ -90,9 +105,8 @@ class Progress(Observer):
             self._closed = True
 
     def round(self, record: dict[str, Any]) -> None:
-        round, traffic = record["round"], record.get("bytes", {})
-        seconds = record.get("seconds", {}).get("total")
-        self._seconds += seconds or 0
+        round = record["round"]
+        self._seconds += record.get("seconds", {}).get("total") or 0
         self._counted += 1
         if dropped := record.get("dropped"):
             self.note(f"round {round}: dropped NaN or infinite updates of clients {dropped}")
@@ -103,56 +117,91 @@ class Progress(Observer):
             )
             self.note(warning + more)
         silent = time.monotonic() - self._printed > LONGEST_SILENCE
-        if not (silent or round == self.rounds or round % -(-self.rounds // LINES) == 0):
-            return
-        self._printed = time.monotonic()
-        left = timedelta(seconds=int((self.rounds - round) * self._seconds / self._counted))
-        lost = record.get("discarded")
-        columns = [
-            f"round {round:>{len(str(self.rounds))}}/{self.rounds}",
-            *_show("loss {:.4f}", record.get("train_loss")),
-            *_show("accuracy {:5.2f}%", record.get("accuracy")),
-            *_show("personalized {:5.2f}%", record.get("personalized_accuracy")),
-            *([f"discarded {len(lost)} of {len(record['clients'])}"] if lost else []),
-            *(f"{way} {decimal(traffic[f'payload_{way}'])}" for way in ("down", "up") if traffic),
-            *_show("simulated {:,.1f} s", record.get("simulated_seconds")),
-            *_show(f"{{:.3f}} s  {left} left", seconds),
-        ]
-        self.note("  ".join(columns))
+        self._unprinted = record
+        if silent or round == self.rounds or round % -(-self.rounds // LINES) == 0:
+            self._print(record, self.rounds - round)
 
     def finish(self, summary: dict[str, Any]) -> None:
-        def figures(**patterns: str) -> str:
-            return ", ".join(
-                s for key, own in patterns.items() for s in _show(own, summary.get(key))
-            )
-
-        accuracies = figures(
-            global_accuracy="global {:.2f}%",
-            final_accuracy="last round {:.2f}%",
-            personalized_accuracy="personalized {:.2f}%",
-            personalized_accuracy_before_finetune="before fine-tuning {:.2f}%",
-            fairness_std="spread {:.2f}",
-            newcomer_accuracy="newcomers {:.2f}%",
-        )
-        losses = figures(final_loss="global {:.4g}", personalized_loss="personalized {:.4g}")
+        if self._unprinted:
+            self._print(self._unprinted, 0)
+        scores = {name: self._closing_scores(summary, name) for name in self._units}
+        if any(text for name, text in scores.items() if name != "loss"):
+            del scores["loss"]
         traffic, seconds = summary.get("bytes", {}), summary.get("seconds", {})
         sizes = ", ".join(f"{k.replace('_', ' ')} {decimal(v)}" for k, v in traffic.items() if v)
         flops = {"clients": summary.get("client_flops"), "server": summary.get("server_flops")}
         operators = " and ".join(summary.get("nondeterministic_operators", ()))
         lines = {
-            "accuracy" if accuracies else "loss": accuracies or losses,
+            "stopped": _early_stop(summary),
+            "best round": summary.get("best_round") and self._best(summary),
             "clients without test rows": summary.get("clients", {}).get("without_test_data"),
             "traffic": sizes or (traffic and "none"),
             "flops": ", ".join(f"{who} {own:.3g}" for who, own in flops.items() if own),
             "seconds": ", ".join(f"{name} {value:.2f}" for name, value in seconds.items()),
-            "simulated seconds": figures(simulated_seconds="{:,.1f}"),
+            "simulated seconds": "".join(_show("{:,.1f}", summary.get("simulated_seconds"))),
             "privacy": summary["noise"] and _guarantee(summary),
             "not repeatable": operators and f"PyTorch has no deterministic form of {operators}",
-            "results": self.folder,
         }
-        for topic, text in lines.items():
+        undefined = [("undefined", text) for text in summary.get("undefined", ())]
+        for topic, text in (*scores.items(), *undefined, *lines.items(), ("results", self.folder)):
             if text:
                 self.note(f"{topic}: {text}")
+
+    def _print(self, record: dict[str, Any], rounds_left: int) -> None:
+        self._printed, self._unprinted = time.monotonic(), None
+        left = timedelta(seconds=int(rounds_left * self._seconds / self._counted))
+        lost, traffic = record.get("discarded"), record.get("bytes", {})
+        columns = [
+            f"round {record['round']:>{len(str(self.rounds))}}/{self.rounds}",
+            *_show("loss {:.4f}", record.get("train_loss")),
+            *self._round_scores(record),
+            *([f"discarded {len(lost)} of {len(record['clients'])}"] if lost else []),
+            *(f"{way} {decimal(traffic[f'payload_{way}'])}" for way in ("down", "up") if traffic),
+            *_show("simulated {:,.1f} s", record.get("simulated_seconds")),
+            *_show(f"{{:.3f}} s  {left} left", record.get("seconds", {}).get("total")),
+        ]
+        self.note("  ".join(columns))
+
+    def _round_scores(self, record: dict[str, Any]) -> Iterator[str]:
+        """Those that are one number. The loss stands in where there is no metric."""
+        names = [name for name in self._units if name != "loss"] or ["loss"]
+        tested = {ALWAYS: record.get(ALWAYS), "loss": record.get("test_loss")}
+        tested |= record.get("metrics", {})
+        found = []
+        for name in names:
+            personal = "personalized" if len(names) == 1 else f"personalized {name}"
+            found.append(("test loss" if name == "loss" else name, name, tested.get(name)))
+            found.append((personal, name, record.get(f"personalized_{name}")))
+        if self.stop_metric:
+            value = record.get("validation", {}).get(self.stop_metric)
+            found.append((f"validation {self.stop_metric}", self.stop_metric, value))
+        for label, name, value in found:
+            if isinstance(value, int | float):
+                yield f"{label} {_figure(value, self._units[name]):>6}"
+
+    def _closing_scores(self, summary: dict[str, Any], name: str) -> str:
+        unit = self._units[name]
+        keys = {
+            "global": f"global_{name}",
+            "last round": f"final_{name}" if summary.get("keep") != "best" else "",
+            "personalized": f"personalized_{name}",
+            "before fine-tuning": f"personalized_{name}_before_finetune",
+            "spread": "fairness_std" if summary.get("fairness_metric") == name else "",
+            "newcomers": f"newcomer_{name}",
+        }
+        return ", ".join(
+            f"{label} {_figure(value, unit).removesuffix(unit if label == 'spread' else '')}"
+            for label, key in keys.items()
+            if (value := summary.get(key)) is not None
+        )
+
+    def _best(self, summary: dict[str, Any]) -> str:
+        name = summary["stop_metric"]
+        kept = "its" if summary["keep"] == "best" else "the last round's"
+        return (
+            f"{summary['best_round']:,}, with validation {name} "
+            f"{_figure(summary['best_validation'], self._units[name])}; {kept} models are kept"
+        )
 
 
 def outlier_warning(record: dict[str, Any]) -> str | None:
@@ -164,6 +213,20 @@ def outlier_warning(record: dict[str, Any]) -> str | None:
         f"{worst['times']:,} times the usual norm. Unless that client is faulty, the run may be "
         "diverging: lower local.lr or set local.clip."
     )
+
+
+def _early_stop(summary: dict[str, Any]) -> str | None:
+    cause = {"patience": "stop.patience", "on_round": "on_round"}.get(summary.get("stopped_by", ""))
+    return cause and f"after round {summary['rounds']:,}, by {cause}"
+
+
+def _figure(value: Any, unit: str) -> str:
+    if isinstance(value, list):
+        shown = [_figure(own, unit) for own in value[:MOST_CLASSES]]
+        return f"[{' '.join(shown)}{' ...' * (len(value) > MOST_CLASSES)}]"
+    if value is None:
+        return "-"
+    return f"{value:.2f}%" if unit == "%" else f"{value:#.4g}".removesuffix(".") + unit
 
 
 def _guarantee(summary: dict[str, Any]) -> str:

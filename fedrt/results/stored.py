@@ -38,7 +38,11 @@ class StoredRun:
     @cached_property
     def settings(self) -> Layer:
         with self.reading("config.toml") as path:
-            return versions.migrate_settings(self._not_later(flatten(read_toml(path))))
+            saved = self._not_later(flatten(read_toml(path)))
+            centralized = saved.get("algorithm.name") in versions.CENTRALIZED
+            return versions.migrate_settings(
+                {versions.renamed(key, centralized): own for key, own in saved.items()}
+            )
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The version of configurations and run folders, and how older ones are brought up to it."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fedrt.base.references import is_reference
@@ -10,15 +11,22 @@ FORMAT_VERSION = 2
 _BY_LABEL = ("dirichlet", "dirichlet_client", "label_skew", "shards")
 _FREE = ("apfl", "cfl", "ditto", "fedper", "fml", "lgfedavg", "local", "mtl", "pacfl", "subfedavg")
 _UNKNOWN_COSTS = {"client_flops": None, "server_flops": None}
-RENAMED = {"data.target": "task.name"}
+RENAMED = {"data.target": "task.name", "algorithm.patience": "stop.patience"}
 """Keys of format 1, and what they are called now."""
+CENTRALIZED = ("centralized", "fedrt.algorithms.centralized:Centralized")
+
+
+def renamed(key: str, centralized: bool) -> str:
+    """Only Centralized has given up an option. Another method's is its own."""
+    stays = key.startswith("algorithm.") and not centralized
+    return key if stays else RENAMED.get(key.lower(), key)
 
 
 def first_defaults(settings: Layer) -> Layer:
     """What format 1 took for granted for these parts: later keys, and defaults that changed."""
     found: Layer = {"data.scale": "pooled", "data.text": "listed", "eval.validation": "own"}
     # No table with a gap was read then, so filling them changes nothing.
-    found |= {"data.missing": "median", "data.names": "auto"}
+    found |= {"data.missing": "median", "data.names": "auto", "keep": "last"}
     found |= {"local.accumulate": 1, "local.drop_last": False, "local.label_smoothing": 0.0}
     found |= {"local.nesterov": False, "local.betas": [0.9, 0.999], "local.warmup": 0}
     if settings.get("partition.name") in _BY_LABEL:
@@ -36,13 +44,14 @@ def first_defaults(settings: Layer) -> Layer:
 
 def migrate_settings(settings: Layer) -> Layer:
     """Settings that name an older format keep the meaning that they had in it."""
-    settings = {RENAMED.get(key, key): value for key, value in settings.items()}
     if settings.get("format_version") != 1:
         return settings
     if settings.get("loss") == "cross_entropy":
         settings["loss"] = "auto"
     if any(is_reference(settings.get(key, "")) for key in ("loss", "model.name")):
         settings = {"task.recode": True} | settings
+    if isinstance(settings.get("stop.patience"), int):
+        settings = {"stop.metric": "loss"} | settings
     # There, "none" asked for the set's own normalisation.
     unset = {key for key in ("data.mean", "data.std") if str(settings.get(key)).lower() == "none"}
     given = settings.keys() - unset
@@ -64,6 +73,13 @@ def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     return record | {key: record.get(key) for key in _UNKNOWN_COSTS}
 
 
+def former_validation_losses(records: Iterable[dict[str, Any]]) -> Iterator[tuple[int, float]]:
+    """By round, those that Centralized took for its own patience in format 1."""
+    for record in records:
+        if "validation_loss" in record and not record["clients"] and "client_flops" not in record:
+            yield record["round"], record["validation_loss"]
+
+
 def migrate_scores(scores: dict[str, Any] | float | None) -> dict[str, Any]:
     """Format 1 had one metric."""
     return scores if isinstance(scores, dict) else {} if scores is None else {"accuracy": scores}
@@ -76,9 +92,10 @@ def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
     lacking = ["personalization", "finetuning", "split_sha256", "model_code"]
     lacking += ["chance_accuracy", "chance_loss", "repeatable", "nondeterministic_operators"]
     lacking += ["shared_machine", "outputs", "global_loss", "validation_loss", "newcomer_loss"]
+    lacking += ["stop_metric", "best_round", "best_validation"]
     noise = "public" if summary.get("delta") else None
     clustered = {"personalizes": True} if summary.get("algorithm") in ("cfl", "pacfl") else {}
-    known = {"noise": noise} | _metrics_of(summary)
+    known = {"noise": noise, "stopped_by": "rounds", "keep": "last"} | _metrics_of(summary)
     return _UNKNOWN_COSTS | dict.fromkeys(lacking) | known | summary | clustered
 
 

@@ -13,20 +13,23 @@ Personal = Weights | Mixture
 UNDEFINED = "undefined metrics"
 
 
+async def own_model(config: Config, device: SimulatedDevice, download: dict[str, Any]) -> Personal:
+    """A member's, before any fine-tuning."""
+    if config.eval.name == "last_local":
+        return device.local_model or device.initial
+    return await config.algorithm.personal(device, **download)
+
+
 async def personalize(
     config: Config, device: SimulatedDevice, download: dict[str, Any], newcomer: bool
 ) -> tuple[Personal | None, Personal, dict[str, Any] | None]:
     """The client's model before fine-tuning, if there is any; its final one; its costs before."""
-    algorithm = config.algorithm
     if newcomer:
-        model = await algorithm.newcomer(device, **download)
+        model = await config.algorithm.newcomer(device, **download)
         for call in range(config.eval.newcomer_epochs):
             model = await _tune(config, device, model, 1, f"newcomer {call}")
         return None, model, None
-    if config.eval.name == "last_local":
-        model = device.local_model or device.initial
-    else:
-        model = await algorithm.personal(device, **download)
+    model = await own_model(config, device, download)
     costs = device.costs()
     if not config.finetune.epochs:
         return None, model, costs

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import platform
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -32,9 +32,11 @@ MOST_REASONS = 20
 def conclude(
     coordinator: "Coordinator",
     placement: Placement,
+    rounds: int,
     test: Tally | None,
     settle: Callable[[], dict[str, Any]],
 ) -> dict[str, Any]:
+    """`rounds` is how many ran. The coordinator holds the models that are kept."""
     job, store, folder = coordinator.job, coordinator.store, coordinator.folder
     config, evaluator, engine = job.config, coordinator.evaluator, coordinator.worker.engine
     server, privacy = coordinator.server, job.privacy
@@ -42,31 +44,31 @@ def conclude(
     members = evaluator.assess(evaluator.clients(), test)
     server.evaluation_visits = None
     newcomers = evaluator.assess(evaluator.clients(newcomers=True))
+    final = metrics.of_round(*evaluator.verdict(test) if test else ())
     closing = settle()
 
-    model_sha256 = None
-    if model := evaluator.global_model():
-        module = engine.architecture(model.architecture).instantiate(model)
-        model_sha256 = folder.write_model(module, job.scaled.transform)
+    module = evaluator.global_module()
+    model_sha256 = None if module is None else folder.write_model(module, job.scaled.transform)
     seen = {key.number for key in store.keys("tally")}
     scores, judge = members | newcomers, evaluator.judge
     names, clients = list(judge.described), sorted(seen | scores.keys())
-    tested = [migrate_record(store.recall(Key("round", n))) for n in job.window]
-    undefined = _undefined(tested[-1], [own.pop(UNDEFINED, {}) for own in scores.values()])
+    stopping = coordinator.stopping
+    window = job.window(rounds)[:-1] if test and not stopping.kept_round else range(0)
+    tested = [migrate_record(store.recall(Key("round", n))) for n in filter(job.tests, window)]
+    undefined = _undefined(final, [own.pop(UNDEFINED, {}) for own in scores.values()])
+    undefined += stopping.undefined()
     folder.write_clients(names, (_client_row(coordinator, c, scores.get(c, {})) for c in clients))
-
-    def records() -> Iterable[dict[str, Any]]:
-        return (store.recall(key) for key in store.keys("round"))
 
     setup, links = store.recall(Key("setup")), coordinator.pool.links
     summary = {
         "algorithm": config.algorithm.model_dump()["name"],
         "personalizes": evaluator.personalizes,
-        "rounds": config.rounds,
+        "rounds": rounds,
+        **stopping.summary(rounds),
         "task": job.task.kind,
         "outputs": job.dataset.outputs,
         "scored": judge.described,
-        **metrics.over_rounds(names, tested),
+        **metrics.over_rounds(names, [*tested, final]),
         **metrics.over_clients(names, members.values(), newcomers.values()),
         "fairness_metric": judge.usual,
         **metrics.fairness(
@@ -84,7 +86,7 @@ def conclude(
             - sum(store.recall(Key("tally", client))[0] > 0 for client in seen),
         },
         "simulated_seconds": server.now if server.clock else None,
-        "epsilon": privacy and privacy.spent(job.cohort / job.population, config.rounds),
+        "epsilon": privacy and privacy.spent(job.cohort / job.population, rounds),
         "delta": privacy and privacy.delta,
         "noise": privacy and ("secret" if job.config.keeps_secret else "public"),
         "public_test": job.public_test,
@@ -93,7 +95,7 @@ def conclude(
         "model_sha256": model_sha256,
         "state_sha256": _state_digest(store),
         **coordinator.conditions(),
-        **metrics.totals(itertools.chain([setup], records())),
+        **metrics.totals(itertools.chain([setup], store.notes("round"))),
         "setup": setup,
         **closing_costs(visits, job.fleet, len(placement.trainers)),
         "final_evaluation": closing,
@@ -105,7 +107,7 @@ def conclude(
         "versions": versions() | {"python": platform.python_version()},
         "identity": coordinator.observed(job.identity),
         "model_code": job.model_code,
-        "notes": [*job.notes, *undefined],
+        "notes": [*job.notes, *undefined, *_caveats(job, rounds, len(window), len(tested))],
     }
     return folder.write_summary(summary)
 
@@ -139,6 +141,22 @@ def _undefined(last: dict[str, Any], clients: list[dict[str, str]]) -> list[str]
         "Means leave them out."
         for (name, reason), count in counts.most_common(MOST_REASONS)
     ]
+
+
+def _caveats(job: Job, rounds: int, window: int, tested: int) -> list[str]:
+    """On figures that a choice of the last or the kept round affects."""
+    notes = []
+    if tested < window:
+        notes.append(
+            f"The run stopped early, so only {tested + 1} of the {window + 1} rounds in "
+            "eval.window were tested. The global figures average those."
+        )
+    if job.privacy and (rounds < job.config.rounds or job.config.keep == "best"):
+        notes.append(
+            f"Epsilon covers the noise of the {rounds:,} rounds that ran. It does not cover the "
+            "choice of a round by what the run showed."
+        )
+    return notes
 
 
 def _chance(coordinator: "Coordinator", rows: Rows) -> metrics.Scores:

@@ -68,6 +68,20 @@ class FinetuneOptions(Options):
     """By default, the last round's."""
 
 
+class StopOptions(Options):
+    patience: int | None = Field(None, ge=1)
+    """End the run after this many rounds in a row without a new best on the validation data."""
+    metric: str | None = None
+    """What `stop.patience` and `keep=best` go by: `loss` or a metric's name. By default the first
+    of `eval.metrics` that is one number with a direction, or else the loss."""
+
+    @field_validator("metric", mode="before")
+    @classmethod
+    def _named(cls, given: Any) -> Any:
+        named = callable(given) or (isinstance(given, str) and is_reference(given))
+        return metric_name(given) if named else given
+
+
 class MetricsOptions(Options):
     port: int | None = Field(None, ge=0, le=65535)
     """Serve Prometheus metrics on this port; 0 picks a free one."""
@@ -118,6 +132,9 @@ class Config(Options):
     """The share of the clients in a round: by default all."""
     rounds: int = Field(30, ge=1)
     """The number of rounds to train for."""
+    stop: StopOptions = StopOptions()
+    keep: Literal["last", "best"] = "last"
+    """Whose models are the run's result: the last round's, or the best's on the validation data."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the partition, the initial model, the cohorts and every batch."""
     local: Local = Local()
@@ -165,6 +182,13 @@ class Config(Options):
     def keeps_secret(self) -> bool:
         """Whether the run is private, and no mere simulation of that."""
         return isinstance(self.privacy, Gaussian) and self.privacy.seed is None
+
+    @property
+    def validated_for(self) -> str | None:
+        """The setting that has every round validated, if one does."""
+        if self.stop.patience:
+            return "stop.patience"
+        return "keep=best" if self.keep == "best" else self.stop.metric and "stop.metric"
 
     @field_serializer("loss")
     def _spell_loss(self, loss: Any) -> str:

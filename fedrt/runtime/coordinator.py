@@ -10,7 +10,7 @@ from fedrt.base.errors import Diverged, InputError, RunError
 from fedrt.base.streams import seeded
 from fedrt.engine.arithmetic import NONDETERMINISTIC
 from fedrt.results import metrics
-from fedrt.results.folder import RunFolder
+from fedrt.results.folder import RunFolder, serialize
 from fedrt.results.identity import FILE, Identity, differences, release_hint
 from fedrt.results.observers import Observer
 from fedrt.results.stored import Damaged, StoredRun
@@ -23,6 +23,9 @@ from fedrt.runtime.placement import Placement
 from fedrt.runtime.pool import Pool
 from fedrt.runtime.private import PrivateServer
 from fedrt.runtime.server import NobodyContributed, Server
+from fedrt.runtime.snapshot import Snapshot
+from fedrt.runtime.steering import Steer
+from fedrt.runtime.stopping import Stopping
 from fedrt.runtime.store import Key, Store
 from fedrt.scoring import Tally
 from fedrt.transport.packing import Message, pack
@@ -43,12 +46,20 @@ class Coordinator:
         privacy = self.job.privacy
         self.server = PrivateServer(pool, store, privacy) if privacy else Server(pool, store)
         self.evaluator = Evaluator(self.server)
+        self.stopping = Stopping(self.job, store, folder)
         self.checkpoints = Checkpoints(folder.path)
         self.identity = self.job.identity | {"frozen": self.worker.frozen_digest()}
         self._traffic = pool.traffic()
         self._next_checkpoint = 0.0
+        self._stored_round: int | None = None
 
-    def restore(self, force: bool | None = None) -> int | None:
+    def restore(self) -> int | None:
+        """Takes up the models that are a run's result, and returns how many rounds it has done."""
+        done = self._take_up_checkpoint()
+        self._return_to_best()
+        return done
+
+    def _take_up_checkpoint(self, force: bool | None = None) -> int | None:
         """Takes up the newest whole checkpoint, if any, and returns its round.
 
         Without `force`, the caller has no such option to offer.
@@ -58,8 +69,8 @@ class Coordinator:
             return None
         earlier = self._presumed_identity() | self.store.recall(IDENTITY)
         hint = release_hint(earlier, self.identity)
-        initial, saved = self.store.get(INITIAL), self.store.get(SERVER)
-        if not (initial and saved):
+        initial = self.store.get(INITIAL)
+        if not (initial and self.store.read(SERVER)):
             raise InputError(f"The checkpoints in {self.folder.path} lack the server's state.")
         weights = self.worker.unpack(initial)
         fits = weights.flat.numel() == weights.size
@@ -79,17 +90,24 @@ class Coordinator:
                 f"the model now has {weights.size:,}, so the run cannot go on. Start a new one."
             )
         self.worker.site.initial = weights
-        self.server.model, self.server.state = self.worker.unpack(saved.copy("cpu"))
-        self.server.begin(round)
+        self._load_server(round)
         if self.server.clock:
             self.server.clock.now = self.store.recall(CLOCK)
         return round
 
-    def run(self, placement: Placement, observer: Observer, force: bool, resync: bool) -> None:
+    def run(
+        self,
+        placement: Placement,
+        observer: Observer,
+        steer: Steer | None,
+        force: bool,
+        resync: bool,
+    ) -> None:
         """`resync` says that some worker's frozen weights are not the coordinator's."""
-        done = self.restore(force)
+        done = self._take_up_checkpoint(force)
         if done is None and not force:
             self._protect_results()
+        self.stopping.resume(force)
         if isinstance(self.server, PrivateServer):
             self.server.prepare(self.folder, done or 0)
             if done is not None:
@@ -97,7 +115,7 @@ class Coordinator:
         for path in self.checkpoints.damaged:
             observer.note(f"{path} is damaged, and is not used.")
         self.checkpoints.discard_unused()
-        self.folder.begin(self.config, self._records())
+        self.folder.begin(self.config, self.store.notes("round"))
         if force:
             self.store.note(IDENTITY, self.identity)
         start = pack([self.worker.site.initial, self.worker.frozen() if resync else []])
@@ -107,18 +125,23 @@ class Coordinator:
             self._set_up()
         else:
             observer.note(f"Going on from the checkpoint of round {done}.")
-        test = None
-        for round in range((done or 0) + 1, self.config.rounds + 1):
+        observer.begin(self.evaluator.judge.described)
+        test, round = None, done or 0
+        while not self.stopping.reason(round):
+            round += 1
             try:
-                record, test = self._round(round)
+                record, test = self._round(round, steer)
             except Diverged:
                 self.folder.write_divergence(round)
                 raise
             self.folder.append(record)
             observer.round(record)
+            for warning in self.stopping.undefined() if round == 1 else ():
+                observer.note(warning)
         self._keep_server()
-        summary = conclude(self, placement, test or self.evaluator.test(), self._settle)
-        observer.finish(summary)
+        if self._return_to_best() or not test:
+            test = self.evaluator.test()
+        observer.finish(conclude(self, placement, round, test, self._settle))
 
     def observed(self, identity: Identity) -> Identity:
         """With the files that the user's code has opened, before an interruption too."""
@@ -174,7 +197,7 @@ class Coordinator:
         self._checkpoint(0)
         self._settle()
 
-    def _round(self, round: int) -> tuple[dict[str, Any], Tally | None]:
+    def _round(self, round: int, steer: Steer | None) -> tuple[dict[str, Any], Tally | None]:
         server, options = self.server, self.config.eval
         server.begin(round)
         with (
@@ -184,7 +207,9 @@ class Coordinator:
         ):
             self.config.algorithm.server(server)
         activity = server.activity
-        test = self.evaluator.test() if self.job.tests(round) else None
+        validation = self._validate(round) if self.stopping.metric else None
+        tests = self.job.tests(round) or self.stopping.reason(round)
+        test = self.evaluator.test() if tests else None
         names = list(self.evaluator.judge.described)
         record: dict[str, Any] = {
             "round": round,
@@ -192,6 +217,8 @@ class Coordinator:
             "train_loss": activity.loss_sum / activity.steps if activity.steps else None,
             **metrics.of_round(*self.evaluator.verdict(test) if test else ()),
         }
+        if validation:
+            record["validation"] = validation
         if activity.dropped:
             record["dropped"] = sorted(activity.dropped)
         if activity.sent and not server.private:
@@ -210,29 +237,69 @@ class Coordinator:
         if taken := record.keys() & activity.figures.keys():
             raise RunError(f"fed.record cannot set '{min(taken)}', which fedrt records. Rename it.")
         record |= activity.figures
+        if validation:
+            # The key that Centralized's records have always had.
+            record.setdefault("validation_loss", validation["loss"])
         self.store.note(Key("round", round), record)
+        # Before the checkpoint, so that no restart gets past a round without its answer.
+        if steer:
+            self._consult(steer, record)
         self._checkpoint(round)
         return record, test
+
+    def _validate(self, round: int) -> metrics.Scores:
+        scores, name = self.evaluator.validate(), str(self.stopping.metric)
+        higher = self.evaluator.judge.described[name]["higher"]
+        if self.stopping.rank(round, scores[name], higher) and self.config.keep == "best":
+            with self.ledger.phase("evaluate"):
+                self._store_server()
+                self.stopping.keep()
+        return scores
+
+    def _consult(self, steer: Steer, record: dict[str, Any]) -> None:
+        with self.ledger.phase("evaluate", whole=True):
+            module = self.evaluator.global_module()
+            if steer(record, None if module is None else serialize(module)):
+                self.stopping.request(record["round"])
+
+    def _return_to_best(self) -> bool:
+        """Whether the result is an earlier round's, to which all models have now gone back."""
+        best = self.stopping.kept_round
+        if best is None or best == self.server.round:
+            return False
+        Snapshot(self.store).roll_back()
+        self._load_server(best)
+        return True
 
     def _checkpoint(self, round: int) -> None:
         every, now = self.config.checkpoint.every, time.perf_counter()
         due = now >= self._next_checkpoint if every is None else every and round % every == 0
-        if due or (round == self.config.rounds and every != 0):
+        if due or (every != 0 and self.stopping.reason(round)):
             with self.ledger.phase("checkpoint"):
                 self._keep_server()
                 self.checkpoints.save(self.store, round)
             self._next_checkpoint = now + CHECKPOINT_SPACING * (time.perf_counter() - now)
 
+    def _load_server(self, round: int) -> None:
+        saved = self.store.get(SERVER)
+        assert saved
+        self.server.model, self.server.state = self.worker.unpack(saved.copy("cpu"))
+        self.server.begin(round)
+        self._stored_round = round
+
+    def _store_server(self) -> None:
+        """Once a round, or a snapshot would hold the same state twice."""
+        if self._stored_round != self.server.round:
+            with blame(self.server.round):
+                packet = pack([self.server.model, self.server.state], payload=False)
+            self.store.put(SERVER, packet.copy("cpu"))
+            self._stored_round = self.server.round
+
     def _keep_server(self) -> None:
-        with blame(self.server.round):
-            packet = pack([self.server.model, self.server.state], payload=False)
-        self.store.put(SERVER, packet.copy("cpu"))
+        self._store_server()
         self.store.note(CLOCK, self.server.now)
         self.store.note(CONDITIONS, self.conditions())
         self.store.note(IDENTITY, self.observed(self.identity))
-
-    def _records(self) -> Any:
-        return (self.store.recall(key) for key in self.store.keys("round"))
 
     def _settle(self) -> dict[str, Any]:
         """The costs since the last call."""

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedrt.base.streams import seeded, stream
-from fedrt.engine.judge import Judge, Verdict
+from fedrt.engine.judge import LOSS, Judge, Verdict
 from fedrt.plugin.algorithm import Algorithm
 from fedrt.plugin.weights import Weights
-from fedrt.results.metrics import Scores
+from fedrt.results.metrics import Scores, mean
 from fedrt.runtime.assessment import Personal, before_finetune, of_test
 from fedrt.runtime.driver import blame
 from fedrt.runtime.server import Server
-from fedrt.runtime.visit import ASSESS, ASSESS_TUNED, EXPORT
+from fedrt.runtime.visit import ASSESS, ASSESS_TUNED, EXPORT, VALIDATE
 from fedrt.scoring import Tally, join
 from fedrt.transport.packing import Message, pack, unpack
 
@@ -41,20 +42,28 @@ class Evaluator:
         with self._evaluating():
             return self.algorithm.global_model(self.server)
 
-    def test(self) -> Tally | None:
-        """The global model on the whole test set, of which each worker takes a share."""
-        model, size, pool = self.global_model(), len(self.job.test_rows), self.server.pool
-        if model is None or not size:
+    def global_module(self) -> nn.Module | None:
+        if not (model := self.global_model()):
             return None
-        # Shares are whole batches, so every example meets the same arithmetic on any worker count.
-        batch = pool.own.engine.test_batch
-        share = -(-size // (len(pool.ranks) * batch)) * batch
+        return self.server.worker.engine.architecture(model.architecture).instantiate(model)
+
+    def test(self) -> Tally | None:
+        """The global model on the whole test set."""
+        model, size = self.global_model(), len(self.job.test_rows)
+        return None if model is None or not size else self._tally("test", model, size)
+
+    def validate(self) -> Scores:
+        """The global model on the members' pooled rows, or the mean over their own models."""
+        model = None if self._overrides("serve", "personal") else self.global_model()
+        if model is None:
+            clients = self.clients()
+            scores = self._ask(VALIDATE, clients)[1].values() if clients else ()
+            return {name: mean(own[name] for own in scores) for name in self.judge.described}
+        tally = self._tally("validate", model, len(self.job.pooled_validation_rows))
         with self._evaluating():
-            packet, body = pack(model), {"kind": "test", "round": self.server.round}
-            spans = [(start, min(start + share, size)) for start in range(0, size, share)]
-            replies = list(pool.map(Message(body | {"rows": span}, [packet]) for span in spans))
-            pool.ledger.book("evaluation", sum(packet.size + r.packets[0].size for r in replies))
-            return join([unpack(r.packets[0], pool.own.site.layout, CPU) for r in replies])
+            pooled = self.judge.verdict(tally).scores
+        # Rounded as format 1 did, since on a plateau the last bit decides when a run stops.
+        return pooled if "weights" in tally else pooled | {LOSS: tally["losses"].mean().item()}
 
     def verdict(self, test: Tally) -> Verdict:
         with self.server.ledger.phase("evaluate", whole=True), blame(self.server.round):
@@ -87,6 +96,19 @@ class Evaluator:
     def export(self, client: int) -> Personal:
         model: Personal = self._ask(EXPORT, [client])[0]["model"][client]
         return model
+
+    def _tally(self, kind: str, model: Weights, size: int) -> Tally:
+        """Each worker takes a share of the rows."""
+        # Shares are whole batches, so every example meets the same arithmetic on any worker count.
+        pool = self.server.pool
+        batch = pool.own.engine.test_batch
+        share = -(-size // (len(pool.ranks) * batch)) * batch
+        with self._evaluating():
+            packet, body = pack(model), {"kind": kind, "round": self.server.round}
+            spans = [(start, min(start + share, size)) for start in range(0, size, share)]
+            replies = list(pool.map(Message(body | {"rows": span}, [packet]) for span in spans))
+            pool.ledger.book("evaluation", sum(packet.size + r.packets[0].size for r in replies))
+            return join([unpack(r.packets[0], pool.own.site.layout, CPU) for r in replies])
 
     def _ask(self, procedure: str, clients: list[int]) -> tuple[Any, dict[int, Scores]]:
         with self._evaluating():

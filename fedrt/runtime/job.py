@@ -26,6 +26,7 @@ from fedrt.results.identity import CODE, Identity
 from fedrt.runtime.building import build_engine, load_task
 from fedrt.runtime.code import UserCode, digest
 from fedrt.runtime.config import Config
+from fedrt.scoring import metric_name
 from fedrt.simulation.devices import Fleet, Timed
 from fedrt.simulation.privacy import Gaussian
 from fedrt.tasks import Task
@@ -33,7 +34,7 @@ from fedrt.tasks.task import stratified
 
 # Up to this many clients, a run that names no cohort takes them all.
 EVERYONE = 100_000
-OF_CODE = ("identity", "code", "model_code")
+OF_CODE = ("identity", "code", "model_code", "metrics_code")
 
 
 @dataclass(frozen=True)
@@ -87,16 +88,14 @@ class Job:
         share = 1 - Fraction(str(self.config.eval.newcomers))
         return math.floor(share * self.partition.clients)
 
-    @cached_property
-    def window(self) -> range:
-        """The last rounds, which `global_<metric>` averages."""
-        rounds = self.config.rounds
+    def window(self, rounds: int) -> range:
+        """The last of so many rounds, which `global_<metric>` averages."""
         return range(1, rounds + 1)[-metrics.window(self.config.eval.window, self.cohort, rounds) :]
 
     def tests(self, round: int) -> bool:
         """Whether the global model is tested after a round."""
         every = self.config.eval.every
-        return round in self.window or bool(every and round % every == 0)
+        return round in self.window(self.config.rounds) or bool(every and round % every == 0)
 
     @cached_property
     def empty_members(self) -> list[int]:
@@ -145,8 +144,15 @@ class Job:
 
     @cached_property
     def _all_validation_rows(self) -> Rows:
-        clients = range(min(self.members, self.config.eval.clients))
-        return np.concatenate([self.partition.rows(client, "validation") for client in clients])
+        return self._validation_rows_of(min(self.members, self.config.eval.clients))
+
+    @cached_property
+    def pooled_validation_rows(self) -> Rows:
+        """Those that score the global model."""
+        return self._validation_rows_of(self.members)
+
+    def _validation_rows_of(self, clients: int) -> Rows:
+        return np.concatenate([self.partition.rows(c, "validation") for c in range(clients)])
 
     @cached_property
     def fleet(self) -> Fleet | None:
@@ -210,9 +216,19 @@ class Job:
     @cached_property
     def model_code(self) -> str | None:
         """A digest of the code behind a user's model."""
-        marks = UserCode.of(_users(self.config.model.name)).identity
-        found = {key: mark for key, mark in marks.items() if key.startswith(CODE)}
-        return digest(json.dumps(found, sort_keys=True).encode()) if found else None
+        return _code_digest(self.config.model.name)
+
+    @cached_property
+    def metrics_code(self) -> dict[str, str | None]:
+        """The same for each metric, in a run that compares its rounds by one."""
+        listed = self.config.eval.metrics if self.config.validated_for else None
+        return {metric_name(metric): _code_digest(metric) for metric in listed or ()}
+
+
+def _code_digest(name: Any) -> str | None:
+    marks = UserCode.of(_users(name)).identity
+    found = {key: mark for key, mark in marks.items() if key.startswith(CODE)}
+    return digest(json.dumps(found, sort_keys=True).encode()) if found else None
 
 
 def _users(*names: Any) -> list[Any]:

@@ -22,6 +22,7 @@ from fedrt.runtime.job import Job
 from fedrt.runtime.ledger import Ledger
 from fedrt.runtime.placement import Placement, repeatable
 from fedrt.runtime.pool import Links, Pool
+from fedrt.runtime.steering import Steer
 from fedrt.runtime.store import SpillError, Store
 from fedrt.runtime.worker import Worker
 from fedrt.transport.control import Hub, Spoke
@@ -39,7 +40,8 @@ class Assignment:
 
     folder: RunFolder
     force: bool = False
-    on_round: Callable[[dict[str, Any]], None] | None = None
+    on_round: Callable[[dict[str, Any]], object] | None = None
+    steer: Steer | None = None
     shared_machine: bool = False
     """Whether other runs of a sweep may be under way beside this one."""
 
@@ -63,7 +65,8 @@ def coordinate(job: Job, placement: Placement, assignment: Assignment, world: Wo
     with contextlib.ExitStack() as stack:
         stack.enter_context(_disk_errors(folder))
         stack.enter_context(repeatable(device, config))
-        shown: list[Observer] = [] if config.quiet else [Progress(folder.path, config.rounds)]
+        progress = Progress(folder.path, config.rounds, config.stop.metric)
+        shown: list[Observer] = [] if config.quiet else [progress]
         displays = Discreet(shown, job.public_test) if job.config.keeps_secret else Observers(shown)
         observers = Observers([displays])
         for line in (*_introduce(job, placement), *job.notes):
@@ -90,7 +93,7 @@ def coordinate(job: Job, placement: Placement, assignment: Assignment, world: Wo
             digests.add(_expect(links, "ready"))
         pool = Pool(worker, placement.trainers, links, Ledger(device, trace))
         Coordinator(pool, folder, store, assignment.shared_machine).run(
-            placement, observers, assignment.force, len(digests) > 1
+            placement, observers, assignment.steer, assignment.force, len(digests) > 1
         )
         if links:
             _dismiss(links, len(placement.seats))

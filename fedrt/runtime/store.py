@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,12 +44,15 @@ class Store:
         self.spill, self.capacity = spill, capacity
         self.changed: set[Key] = set()
         """Since the last checkpoint."""
+        self.before_put: Callable[[Key], None] | None = None
         self._cache: OrderedDict[Key, Entry] = OrderedDict()
         self._cached = 0
         self._database: sqlite3.Connection | None = None
 
     def put(self, key: Key, packet: Packet) -> None:
         """The store takes the buffer, which nobody may change afterwards."""
+        if self.before_put:
+            self.before_put(key)
         buffer = packet.buffer.cpu() if packet.size else NOTHING
         self.write(key, Entry(msgpack.packb(packet.header), buffer))
         self.changed.add(key)
@@ -65,6 +68,15 @@ class Store:
     def recall(self, key: Key, default: Any = None) -> Any:
         packet = self.get(key)
         return default if packet is None else packet.header
+
+    def notes(self, kind: str) -> Iterator[Any]:
+        return map(self.recall, self.keys(kind))
+
+    def remove(self, key: Key) -> None:
+        """Checkpoints do not learn of it."""
+        self._forget(key)
+        if self._database:
+            self._database.execute("DELETE FROM pieces WHERE kind = ? AND number = ?", key)
 
     def write(self, key: Key, entry: Entry) -> None:
         self._forget(key)

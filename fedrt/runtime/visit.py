@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from fedrt.base.streams import stream
 from fedrt.plugin.messages import Upload
-from fedrt.runtime.assessment import assess, before_finetune, personalize
+from fedrt.runtime.assessment import assess, before_finetune, own_model, personalize
 from fedrt.runtime.device import SimulatedDevice, Site
 from fedrt.runtime.folding import Fold, split_marks
 from fedrt.runtime.outliers import largest_norm
@@ -15,6 +15,7 @@ from fedrt.transport.packing import Packer, Packet
 
 # Procedures of the runtime's own, beside the algorithm's. None can be an attribute's name.
 ASSESS, ASSESS_TUNED, EXPORT = "assess model", "assess tuned model", "export model"
+VALIDATE = "validate model"
 NO_STATE = Packet(None)
 
 
@@ -72,6 +73,10 @@ class Visit:
     async def call(self, procedure: str, download: dict[str, Any]) -> Upload:
         if self.code and self.code.direction != "up":
             download = self.code.receive(download, self.site.layout, self.stored.copies)
+        if procedure == VALIDATE:
+            model = await own_model(self.config, self.device, download)
+            self.report["scores"] = self.device.score(model, "validation").scores
+            return {}
         if procedure in (ASSESS, ASSESS_TUNED, EXPORT):
             newcomer = self.device.id >= self.site.job.members
             untuned, model, costs = await personalize(self.config, self.device, download, newcomer)

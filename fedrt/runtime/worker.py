@@ -8,6 +8,7 @@ import torch
 
 from fedrt.base.reads import READS
 from fedrt.engine.arithmetic import NONDETERMINISTIC
+from fedrt.engine.feed import Feed, Rows
 from fedrt.plugin.weights import Weights
 from fedrt.runtime.device import Site
 from fedrt.runtime.driver import Work, blame, drive
@@ -63,9 +64,14 @@ class Worker:
         return Message({})
 
     def _test(self, task: Message) -> Message:
-        rows = self.job.test_rows[slice(*task.body["rows"])]
-        tally = self.engine.tally(self.unpack(task.packets[0]), self.engine.test_data, rows)
-        return Message({}, [pack(tally)])
+        return self._tally(task, self.engine.test_data, self.job.test_rows)
+
+    def _validate(self, task: Message) -> Message:
+        return self._tally(task, self.engine.training_data, self.job.pooled_validation_rows)
+
+    def _tally(self, task: Message, feed: Feed, rows: Rows) -> Message:
+        share = rows[slice(*task.body["rows"])]
+        return Message({}, [pack(self.engine.tally(self.unpack(task.packets[0]), feed, share))])
 
     def _visit(self, task: Message) -> Message:
         """The packets are the shared downloads, then each client's own download and its state.

@@ -64,7 +64,8 @@ def test_centralized_stops_when_validation_stalls_and_keeps_the_last_model():
     settings = one_weight([1], [10], half_square) | {"partition.validation": 0.2}
     local = {"epochs": 1, "batch_size": 8, "lr": 3, "momentum": 0}
     run = Run("centralized", {"patience": 2}, rounds=6, local=local, **settings)
-    assert run.model.flat.item() == 9
+    assert (run.model.flat.item(), run.summary["rounds"]) == (9, 3)
+    assert [record["validation_loss"] for record in run.rounds] == [2, 8, 32]
 
 
 def test_patience_needs_validation_data():
