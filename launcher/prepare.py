@@ -39,12 +39,11 @@ def load_job(layers: Sequence[Layer]) -> Job:
     if private and (blind := protection.blind_defaults(config.data, dataset)):
         layers, (task, dataset) = [blind, *layers], load_task(configure([blind, *early]))
     config = configure(layers, models.default_name(dataset), partitions.default_name(dataset))
-    return Job.load(config, (task, dataset))
+    return Job.load(ranking.with_stop_metric(config, task), (task, dataset))
 
 
 def resolve(job: Job, placement: Placement) -> Job:
     """The job with nothing left open, once its model, loss and method are known to fit."""
-    job = ranking.with_stop_metric(job)
     config, clients = job.config, job.partition.clients
     job.code.require_loaded()
     compatibility.check(job)

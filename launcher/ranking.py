@@ -1,21 +1,21 @@
 """Settles the figure by which `stop.patience` and `keep=best` rank a run's rounds."""
 
-from dataclasses import replace
-
 from fedrt.base.errors import InputError
 from fedrt.engine.judge import LOSS, Judge
 from fedrt.results.metrics import Scores
+from fedrt.runtime.config import Config
 from fedrt.runtime.job import Job
 from fedrt.runtime.stopping import one_number_needed
 from fedrt.scoring import metric_name
+from fedrt.tasks import Task
 
 
-def with_stop_metric(job: Job) -> Job:
+def with_stop_metric(config: Config, task: Task) -> Config:
     """A built-in metric need not be listed in `eval.metrics` as well."""
-    config, listed = job.config, job.config.eval.metrics or []
-    scored = [*map(metric_name, [*listed, *job.task.metrics]), LOSS]
+    listed = config.eval.metrics or []
+    scored = [*map(metric_name, [*listed, *task.metrics]), LOSS]
     if not (given := config.stop.metric) or given in scored:
-        return job
+        return config
     try:
         name = LOSS if given.lower() == LOSS else metric_name(given)
     except InputError as error:
@@ -26,7 +26,7 @@ def with_stop_metric(job: Job) -> Job:
     changes: dict[str, object] = {"stop": config.stop.model_copy(update={"metric": name})}
     if name not in scored:
         changes["eval"] = config.eval.model_copy(update={"metrics": [*listed, name]})
-    return replace(job, config=config.model_copy(update=changes))
+    return config.model_copy(update=changes)
 
 
 def choose_stop_metric(job: Job, judge: Judge, trial: Scores) -> str:

@@ -117,7 +117,7 @@ def serve(job: Job, placement: Placement, world: World, launch: Launch) -> Path:
     """A worker's whole life. Returns the coordinator's run folder."""
     chosen = world.meeting.read("chosen", 0)
     launch.remember(Path(chosen["folder"]), placement.seats[0].host)
-    options = {key: type(getattr(job.config, key))(**chosen[key]) for key in CHOSEN}
+    options = {key: getattr(job.config, key).model_copy(update=chosen[key]) for key in CHOSEN}
     config = job.config.model_copy(update=options)
     pin(placement.seats[world.meeting.rank].cores, config.engine.threads or 1)
     work(dataclasses.replace(job, config=config), placement, world)
@@ -126,7 +126,8 @@ def serve(job: Job, placement: Placement, world: World, launch: Launch) -> Path:
 
 def announce(job: Job, folder: RunFolder, world: World) -> World:
     """Tells the workers what was chosen. From here on, there is a folder to resume."""
-    chosen = {key: getattr(job.config, key).model_dump() for key in CHOSEN}
+    # A rank has its own metrics, which may be objects or files on its host.
+    chosen = {key: getattr(job.config, key).model_dump(exclude={"metrics"}) for key in CHOSEN}
     world.meeting.post("chosen", chosen | {"folder": str(folder.path)})
 
     def on_loss(rank: int) -> None:

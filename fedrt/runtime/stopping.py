@@ -19,8 +19,8 @@ class Best(NamedTuple):
     value: float
     waited: int
     """Validations since."""
-    code: str | None
-    """A digest of the metric, if that is a user's."""
+    ranking: str
+    """What it was chosen by, and for."""
 
 
 class Stopping:
@@ -43,12 +43,12 @@ class Stopping:
         return best.round if self.config.keep == "best" and (best := self.best) else None
 
     def resume(self, force: bool) -> None:
-        if (best := self.best) and best.code != self._code:
+        if (best := self.best) and best.ranking != self._ranking:
             if not force:
                 raise InputError(
-                    f"The code of {self.metric} has changed, so its values cannot be compared with "
-                    f"that of the best round, {best.round}. Put it back, or add force=true to "
-                    "forget that round."
+                    f"Round {best.round} was the best by {best.ranking}, and cannot be compared "
+                    f"by {self._ranking}. Put the metric back, or add force=true to forget that "
+                    "round."
                 )
             self.store.note(BEST, None)
         elif not best and self.metric == "loss":
@@ -64,7 +64,7 @@ class Stopping:
         best, sign = self.best, 1 if higher else -1
         to_beat = sign * best.value if best else -math.inf
         if value is not None and math.isfinite(value) and sign * value > to_beat:
-            self.store.note(BEST, Best(round, value, 0, self._code))
+            self.store.note(BEST, Best(round, value, 0, self._ranking))
             return True
         if best:
             self.store.note(BEST, best._replace(waited=best.waited + 1))
@@ -107,8 +107,10 @@ class Stopping:
         ]
 
     @property
-    def _code(self) -> str | None:
-        return self.job.metrics_code.get(self.metric or "")
+    def _ranking(self) -> str:
+        code = self.job.metrics_code.get(self.metric or "")
+        version = f" (code {code[:8]})" if code else ""
+        return f"{self.metric}{version} with keep={self.config.keep}"
 
 
 def one_number_needed(metric: str) -> InputError:

@@ -137,7 +137,7 @@ def test_a_best_value_is_not_compared_with_those_of_an_edited_metric(train, tmp_
     settings = scripted(9, 2, 3, 1, keep="best", rounds=2, eval={"metrics": [f"{file}:score"]})
     first = train(**settings)
     file.write_text(text.format("outputs.mean() / 100"))
-    with pytest.raises(InputError, match="code of score has changed"):
+    with pytest.raises(InputError, match=r"best by score \(code .*force=true"):
         resume(first, settings, rounds=4)
     assert weight(resume(first, settings, rounds=4, force=True)) == 3
 
