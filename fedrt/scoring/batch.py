@@ -89,15 +89,11 @@ class Batch:
         dtype = torch.bool if self.kind == "multilabel" else self.labels.dtype
         return self.labels.detach().to("cpu", dtype, copy=True)
 
+    def estimates(self) -> Tensor:
+        return self.logits.to("cpu", copy=True)
+
     def absolute_error(self) -> Tensor:
-        return torch.from_numpy(np.abs(self._errors.numpy()).mean(1))
-
-    def squared_errors(self) -> Tensor:
-        return self._errors.square()
-
-    @cached_property
-    def _errors(self) -> Tensor:
-        return torch.from_numpy(_doubles(self.logits)) - torch.from_numpy(_doubles(self.labels))
+        return torch.from_numpy(np.abs(_doubles(self.logits) - _doubles(self.labels)).mean(1))
 
     @cached_property
     def _predicted(self) -> Tensor:

@@ -1,9 +1,6 @@
-"""The built-in metrics, as formulas over the statistics of `Batch`.
+"""The built-in metrics, from the statistics of `Batch`, by scikit-learn where it has them."""
 
-The definitions are scikit-learn's, and tested against it. Its checks of input take a millisecond
-or more a call, too long for thousands of clients, so ratios of sums are written out.
-"""
-
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,12 +16,12 @@ NOTHING_COUNTED = "every position is ignored"
 NO_POSITIVES = "no example is positive or predicted positive"
 
 
-class Counts(NamedTuple):
-    """For each class or label."""
+class ByClass(NamedTuple):
+    """For each class or label. A ratio of 0 to 0 is NaN."""
 
-    right: Array
-    true: Array
-    predicted: Array
+    precision: Array
+    recall: Array
+    f1: Array
 
 
 class Formulas:
@@ -41,48 +38,37 @@ class Formulas:
         return _percent(self._rows("top5_hits"))
 
     def per_class_accuracy(self) -> Array:
-        right, true, predicted = self._counts
         if self.kind == "multilabel":
-            examples = len(self.tally["confusions"])
-            return np.asarray(100 * (examples - true - predicted + 2 * right) / examples)
-        return np.asarray(100 * right / true)[: self.classes]
+            return np.asarray(100 * np.equal(*self._bits).mean(0))
+        return 100 * self._by_class.recall[: self.classes]
 
     def balanced_accuracy(self) -> Any:
-        right, true, predicted = self._counts
-        if self.kind == "multilabel":
-            false = len(self.tally["confusions"]) - true
-            return 100 * np.nanmean([right / true, (false - predicted + right) / false], 0).mean()
-        return 100 * np.nanmean(right / true)
+        if self.kind != "multilabel":
+            return 100 * np.nanmean(self._by_class.recall)
+        specificity = _by_label(*(1 - own for own in self._bits)).recall
+        return 100 * np.nanmean([self._by_class.recall, specificity], 0).mean()
 
     def precision(self) -> Any:
-        right, _, predicted = self._averaged()
-        return _mean_ratio(right, predicted, "no example is predicted positive")
+        return _macro(self._averaged().precision, "no example is predicted positive")
 
     def recall(self) -> Any:
-        right, true, _ = self._averaged()
-        return _mean_ratio(right, true, "no example is positive")
+        return _macro(self._averaged().recall, "no example is positive")
 
     def f1(self) -> Any:
-        right, true, predicted = self._averaged()
-        return _mean_ratio(2 * right, true + predicted, NO_POSITIVES)
+        return _macro(self._averaged().f1, NO_POSITIVES)
 
     def dice(self) -> Any:
-        right, true, predicted = self._foreground()
-        return _mean_ratio(2 * right, true + predicted, NO_POSITIVES)
+        return _macro(self._foreground().f1, NO_POSITIVES)
 
     def iou(self) -> Any:
-        right, true, predicted = self._foreground()
-        return _mean_ratio(right, true + predicted - right, NO_POSITIVES)
+        dice = self._foreground().f1
+        return _macro(dice / (2 - dice), NO_POSITIVES)
 
     def auc(self) -> Any:
-        return self._one_against_rest(_share_of_ordered_pairs)
+        return self._one_against_rest(_library().roc_auc_score)
 
     def average_precision(self) -> Any:
-        from sklearn.metrics import average_precision_score
-
-        return self._one_against_rest(
-            lambda positive, odds: average_precision_score(positive, np.nan_to_num(odds))
-        )
+        return self._one_against_rest(_library().average_precision_score)
 
     def calibration_error(self) -> Any:
         bins, gaps, counts = self._rows("calibration").T
@@ -98,14 +84,14 @@ class Formulas:
         return self._rows("absolute_error").mean()
 
     def rmse(self) -> Any:
-        return np.sqrt(self._rows("squared_errors").mean(0)).mean()
+        return _library().root_mean_squared_error(*self._values)
 
     def r2(self) -> Any:
-        truth = self.tally["truth"].double().numpy()
+        truth, estimates = self._values
         varies = (truth != truth[0]).any(0)
         if not varies.any():
             raise Undefined("the target is constant" if len(truth) > 1 else "there is one example")
-        return (1 - self._rows("squared_errors").mean(0) / truth.var(0))[varies].mean()
+        return _library().r2_score(truth[:, varies], estimates[:, varies])
 
     def _rows(self, statistic: str) -> Array:
         entry = self.tally[statistic]
@@ -114,34 +100,42 @@ class Formulas:
             raise Undefined(NOTHING_COUNTED)
         return rows
 
-    @cached_property
-    def _counts(self) -> Counts:
-        rows = self._rows("confusions")
-        if self.kind == "multilabel":
-            return Counts((rows == 3).sum(0), (rows >> 1).sum(0, int), (rows & 1).sum(0, int))
-        labels, predicted, counts = rows.T
-        width = max(self.classes or 2, int(rows[:, :2].max()) + 1)
-        return Counts(
-            np.bincount(labels, counts * (labels == predicted), width),
-            np.bincount(labels, counts, width),
-            np.bincount(predicted, counts, width),
-        )
+    @property
+    def _values(self) -> list[Array]:
+        values = [self.tally[name].double().numpy() for name in ("truth", "estimates")]
+        if not np.isfinite(values[1]).all():
+            raise Undefined(NOT_FINITE)
+        return values
 
-    def _averaged(self) -> Counts:
+    @property
+    def _bits(self) -> tuple[Array, Array]:
+        """Each label, and its prediction."""
+        rows = self._rows("confusions")
+        return rows >> 1, rows & 1
+
+    @cached_property
+    def _by_class(self) -> ByClass:
+        if self.kind == "multilabel":
+            return _by_label(*self._bits)
+        rows = self._rows("confusions")
+        width = max(self.classes or 2, int(rows[:, :2].max()) + 1)
+        return _ratios(rows[:, 0], rows[:, 1], width, rows[:, 2].astype(np.float64))
+
+    def _averaged(self) -> ByClass:
         """Class 1 of two, every label, or else the classes that occur."""
         if self.kind == "multilabel":
-            return self._counts
+            return self._by_class
         return self._occurring(slice(1, 2) if self.two_classes else slice(None))
 
-    def _foreground(self) -> Counts:
+    def _foreground(self) -> ByClass:
         if self.two_classes:
             return self._averaged()
         # Class 0 of a mask is its background, whose size would hide the objects.
         return self._occurring(slice(1 if self.kind == "positions" else 0, None))
 
-    def _occurring(self, classes: slice) -> Counts:
-        occurs = (self._counts.true + self._counts.predicted)[classes] > 0
-        return Counts(*(own[classes][occurs] for own in self._counts))
+    def _occurring(self, classes: slice) -> ByClass:
+        occurs = ~np.isnan(self._by_class.f1[classes])
+        return ByClass(*(own[classes][occurs] for own in self._by_class))
 
     def _one_against_rest(self, measure: Callable[[Array, Array], Any]) -> Any:
         """The mean over the classes or labels that have examples on both sides."""
@@ -153,7 +147,7 @@ class Formulas:
         mixed = np.flatnonzero(truth.any(0) & ~truth.all(0))
         if not len(mixed):
             raise Undefined("the examples have only one class")
-        return np.mean([measure(truth[:, own], odds[:, own]) for own in mixed])
+        return np.mean([measure(truth[:, own], np.nan_to_num(odds[:, own])) for own in mixed])
 
 
 def _percent(ticks: Array) -> float:
@@ -163,18 +157,29 @@ def _percent(ticks: Array) -> float:
     return 100 * int(hits) / int(counted)
 
 
-def _mean_ratio(parts: Array, wholes: Array, reason: str) -> Any:
+def _library() -> Any:
+    """Imported at first use, since a run that is scored by accuracy alone need not wait for it."""
+    return importlib.import_module("sklearn.metrics")
+
+
+def _ratios(truth: Array, predicted: Array, count: int, weights: Array | None = None) -> ByClass:
+    found = _library().precision_recall_fscore_support(
+        truth, predicted, labels=np.arange(count), sample_weight=weights, zero_division=np.nan
+    )
+    return ByClass(*found[:3])
+
+
+def _by_label(truth: Array, predicted: Array) -> ByClass:
+    # With a spare column, a single label is not taken for a list of classes.
+    spared = [np.pad(own, ((0, 0), (0, 1))) for own in (truth, predicted)]
+    return _ratios(spared[0], spared[1], truth.shape[1])
+
+
+def _macro(ratios: Array, reason: str) -> Any:
     """As in scikit-learn, 0 / 0 counts as 0 beside classes that have a ratio."""
-    if not wholes.any():
+    if np.isnan(ratios).all():
         raise Undefined(reason)
-    return (parts / np.maximum(wholes, 1)).mean()
-
-
-def _share_of_ordered_pairs(positive: Array, odds: Array) -> Any:
-    """The area under the ROC curve, after Mann and Whitney. A tie counts half."""
-    negatives, positives = np.sort(odds[~positive]), odds[positive]
-    below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
-    return below.sum() / (2 * len(negatives) * len(positives))
+    return np.nan_to_num(ratios).mean()
 
 
 @dataclass(frozen=True)
@@ -204,8 +209,8 @@ BUILTINS = {
         ("classes", "binary", "positions"), ("cross_entropy", "diverged"), higher=False
     ),
     "mae": Builtin(("values",), ("absolute_error", "diverged"), higher=False),
-    "rmse": Builtin(("values",), ("squared_errors", "diverged"), higher=False),
-    "r2": Builtin(("values",), ("squared_errors", "truth", "diverged")),
+    "rmse": Builtin(("values",), ("estimates", "truth"), higher=False),
+    "r2": Builtin(("values",), ("estimates", "truth")),
 }
 SPELLINGS = {"top_5": "top5", "roc_auc": "auc", "auroc": "auc", "r²": "r2"}
 SPELLINGS |= {"ece": "calibration_error", "f1_score": "f1", "jaccard": "iou"}

@@ -14,7 +14,7 @@ from fedrt.base.errors import InputError
 from fedrt.base.references import is_reference, resolve, spell
 from fedrt.scoring import builtin, custom
 from fedrt.scoring.batch import Batch
-from fedrt.scoring.tallies import NOT_FINITE, Array, Kind, Score, Tally, Undefined, join, select
+from fedrt.scoring.tallies import NOT_FINITE, Array, Kind, Score, Tally, Undefined, select
 
 RESERVED = ("loss", "name", "client", "rounds")
 
@@ -63,9 +63,6 @@ class Scorer:
         if self._keeps_outputs:
             tally |= {"outputs": custom.cpu_copy(outputs), "targets": custom.cpu_copy(targets)}
         return tally | {own.key: [own.states(outputs, targets)] for own in self._streamed}
-
-    def join(self, tallies: Sequence[Tally]) -> Tally:
-        return join(tallies)
 
     def select(self, tally: Tally, rows: Array) -> Tally:
         """The tally of the examples with these numbers, in this order."""

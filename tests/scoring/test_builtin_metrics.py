@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 from torch.nn.functional import cross_entropy, one_hot
 
 from fedrt.base.errors import InputError
-from fedrt.scoring import Scorer
+from fedrt.scoring import Scorer, join
 from fedrt.scoring.builtin import BUILTINS
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -117,7 +117,7 @@ class TestEveryTask:
             cuts = [0, *sorted([3, 4, *random.integers(N, size=6)]), N]
             parts = [tally(scorer, logits[a:b], labels[a:b]) for a, b in pairwise(cuts)]
             groups = [parts[:3], [], parts[3:]]
-            joined = scorer.join([scorer.join(own) for own in groups])
+            joined = join([join(own) for own in groups])
             torch.testing.assert_close(joined, whole, rtol=0, atol=0)
             assert scorer.scores(joined) == scorer.scores(whole)
 
@@ -143,7 +143,7 @@ class TestEveryTask:
 
     def test_no_examples_have_no_values(self, kind, classes):
         scorer = Scorer(suited(kind), kind, classes)
-        values, reasons = scorer.scores(scorer.join([]))
+        values, reasons = scorer.scores(join([]))
         assert values == dict.fromkeys(suited(kind))
         assert set(reasons.values()) == {"there are no examples"}
 
@@ -191,7 +191,7 @@ def test_batches_of_positions_may_differ_in_length():
         tally(scorer, logits[:20, :, :4], labels[:20, :4]),
         tally(scorer, logits[20:], labels[20:]),
     )
-    assert scorer.scores(scorer.join(parts)) == scorer.scores(tally(scorer, logits, labels))
+    assert scorer.scores(join(parts)) == scorer.scores(tally(scorer, logits, labels))
 
 
 def test_accuracy_alone_keeps_one_bool_an_example():

@@ -12,7 +12,7 @@ from torchmetrics import classification, regression
 
 from fedrt.base.errors import InputError
 from fedrt.base.references import spell
-from fedrt.scoring import Scorer, metric_name
+from fedrt.scoring import Scorer, join, metric_name
 
 RANDOM = torch.Generator().manual_seed(0)
 LOGITS = torch.randn(24, 3, generator=RANDOM)
@@ -23,7 +23,7 @@ BITS = torch.randint(2, (24, 3), generator=RANDOM)
 
 def tally(scorer, outputs, targets, sizes=(1, 7, 11, 5)):
     batches = zip(outputs.split(sizes), targets.split(sizes), strict=True)
-    return pickle.loads(pickle.dumps(scorer.join([scorer.tally(*own, *own) for own in batches])))
+    return pickle.loads(pickle.dumps(join([scorer.tally(*own, *own) for own in batches])))
 
 
 def score(metric, outputs=LOGITS, targets=LABELS):
@@ -89,7 +89,7 @@ def test_functions_get_padded_copies_of_the_selected_examples():
 
     scorer = Scorer([spoil], "own", None)
     batches = [(torch.ones(1, size), torch.ones(1, size, dtype=torch.uint8)) for size in (1, 2)]
-    joined = scorer.join([scorer.tally(*own, *own) for own in batches])
+    joined = join([scorer.tally(*own, *own) for own in batches])
     scorer.scores(joined)
     scorer.scores(scorer.select(joined, np.array([0])))
     assert seen == [([[1, 0], [1, 1]], [[1, -100], [1, 1]]), ([[1, 0]], [[1, -100]])]
