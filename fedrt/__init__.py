@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from fedrt.plugin.rules import Rule as Rule
     from fedrt.plugin.rules import Shift as Shift
     from fedrt.plugin.weights import Weights as Weights
+    from fedrt.runtime.steering import Running as Running
     from fedrt.studies.advice import advise as advise
     from fedrt.studies.reporting import Report as Report
     from fedrt.studies.reporting import report as report
@@ -48,6 +49,7 @@ _EXPORTS = {
     "plugin.messages": ["Each", "Mean", "Mixture", "Reply", "Sum", "Upload"],
     "plugin.rules": ["Batch", "Output", "Pull", "Rule", "Shift"],
     "plugin.weights": ["Weights"],
+    "runtime.steering": ["Running"],
     "studies.advice": ["advise"],
     "studies.reporting": ["Report", "report"],
     "studies.running": ["sweep"],

@@ -28,6 +28,7 @@ def run(
     `**{"local.lr": 0.1}`. `algorithm`, `model`, `data`, `task`, `loss` and `eval.metrics` also
     take Python objects.
     `on_round` is called with each round's record, in this process (under torchrun, on rank 0).
+    If it requires a second argument, that offers `model()` and `stop()`.
     """
     with torchrun.together():
         layers = [read_source(source) if source else {}, as_layer(settings)]

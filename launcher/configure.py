@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from fedrt import data, models, partitions, simulation, tasks
+from fedrt.algorithms.centralized import Centralized
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.options import Options, Part
 from fedrt.base.references import is_reference, spell
 from fedrt.base.toml import Layer
 from fedrt.launcher import methods
 from fedrt.launcher.settings import Word
-from fedrt.results.versions import FORMAT_VERSION, RENAMED, migrate_settings
+from fedrt.results.versions import FORMAT_VERSION, migrate_settings, renamed
 from fedrt.runtime.config import Config
 
 T = TypeVar("T", bound=Options)
@@ -47,9 +48,11 @@ def configure(layers: Sequence[Layer], model: str = "mlp", partition: str = "iid
     """A layer's `methods.NAME.key` settings apply, just after it, when that method is chosen."""
     chosen = _merge(_canonical(layer) for layer in layers)
     method = chosen.get("algorithm.name", "fedavg")
-    expanded = [_canonical(methods.choose(method).defaults)]
+    algorithm = methods.choose(method)
+    canonical = functools.partial(_canonical, centralized=_has_former_patience(algorithm))
+    expanded = [canonical(algorithm.defaults)]
     for layer in layers:
-        expanded += [migrate_settings(_canonical(layer)), _canonical(_for_method(layer, method))]
+        expanded += [migrate_settings(canonical(layer)), canonical(_for_method(layer, method))]
     source = "file" if "data.path" in chosen else "digits"
     names = {"algorithm": "fedavg", "data": source, "model": model, "partition": partition}
     names |= {"task": "auto"} | {key: next(iter(kinds)) for key, kinds in simulation.KINDS.items()}
@@ -76,6 +79,11 @@ def method_settings(preset: Layer, typed: Layer) -> Layer:
     return {key: value for key, value in found.items() if key not in own}
 
 
+def _has_former_patience(algorithm: type[Part]) -> bool:
+    """Centralized does, and a subclass that declares none of its own."""
+    return issubclass(algorithm, Centralized) and bool(algorithm.model_fields["patience"].exclude)
+
+
 def _for_method(layer: Layer, method: Any) -> Layer:
     own = Layer()
     for key, value in layer.items():
@@ -92,7 +100,7 @@ def _for_method(layer: Layer, method: Any) -> Layer:
     return own
 
 
-def _canonical(layer: Mapping[str, Any]) -> Layer:
+def _canonical(layer: Mapping[str, Any], centralized: bool = False) -> Layer:
     """Every key as `setting` or `section.option`, and built-in names in lower case."""
     result = Layer()
     for key, value in layer.items():
@@ -108,7 +116,7 @@ def _canonical(layer: Mapping[str, Any]) -> Layer:
                 raise InputError(f"'{section}' takes options, such as {section}.{example}=VALUE.")
             dot, option = ".", "name"
         key = f"{section}{dot}{'name' if option.lower() == 'name' else option}"
-        key = RENAMED.get(key.lower(), key)
+        key = renamed(key, centralized)
         if key.endswith(".name") or key == "loss":
             if isinstance(value, int | float | list):
                 hint = " For natural clients, give examples as (input, label, client)."
