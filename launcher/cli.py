@@ -21,9 +21,9 @@ COMMANDS = {
         "Run a grid, or go on with one. Without arguments, list the named sweeps.",
     ),
     "report": (
-        "RUN_DIR... [out=FILE.html|.md|.csv|.tex|.pdf] [format=NAME] [target=N] [metric=NAME] "
-        "[baseline=METHOD]",
-        "Compare runs: accuracy, paired differences, fairness and cost.",
+        "RUN_DIR... [out=FILE.html|.md|.csv|.tex|.pdf] [format=NAME] [target=N] "
+        "[metric=[min:|max:]NAME] [select=KEY,METRIC] [baseline=METHOD]",
+        "Compare runs: scores, paired differences, fairness and cost.",
     ),
     "advise": (
         "[PRESET | FILE.toml] [key=value ...] [measure=true]",

@@ -2,20 +2,24 @@
 
 from typing import Any
 
+from fedrt.results.metrics import ALWAYS
+
 # fmt: off
 _PUBLIC = {
     "round", "rounds", "format_version", "algorithm", "personalizes", "parameters", "epsilon",
     "delta", "noise", "public_test", "hardware", "versions", "repeatable",
     "nondeterministic_operators",
 }
-_SCORES = {
-    "accuracy", "test_loss", "global_accuracy", "final_accuracy", "final_loss", "chance_accuracy",
-    "chance_loss",
-}
 # fmt: on
+_OF_GLOBAL_MODEL = {ALWAYS, "test_loss", "metrics", "scored", "task"}
 
 
 def released(figures: dict[str, Any], public_test: bool) -> dict[str, Any]:
     """Of a round's record or a summary. A score on clients' own test rows has no noise either."""
-    shown = _PUBLIC | _SCORES if public_test else _PUBLIC
+    shown = _PUBLIC
+    if public_test:
+        names = (ALWAYS, *figures.get("scored", ()))
+        scores = (f"{kind}_{name}" for kind in ("global", "final", "chance") for name in names)
+        # A user's metric may share its name with a table, such as final_evaluation.
+        shown = shown | _OF_GLOBAL_MODEL | {k for k in scores if type(figures.get(k)) is not dict}
     return {key: value for key, value in figures.items() if key in shown}

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from fedrt.base.errors import InputError
+from fedrt.results.metrics import ALWAYS
 from fedrt.results.observers import Observer
 
 GAUGES = {
@@ -21,9 +22,10 @@ GAUGES = {
     "simulated_seconds": "The time on the simulated devices' clock.",
     "train_loss": "The mean loss of the last round's local steps.",
     "test_loss": "The global model's loss at its last test.",
-    "accuracy_ratio": "The global model's accuracy at its last test.",
-    "personalized_accuracy_ratio": "The clients' mean accuracy at their last test.",
+    f"{ALWAYS}_ratio": f"The global model's {ALWAYS} at its last test.",
+    f"personalized_{ALWAYS}_ratio": f"The clients' mean {ALWAYS} at their last test.",
 }
+SCORE = "A metric at its last test, in its own unit. `class` is set for one with a value for each."
 # From a counter to its help and its labels.
 COUNTERS = {
     "client_visits": ("Clients that took part in a round.", []),
@@ -39,6 +41,7 @@ class Prometheus(Observer, Collector):
 
     def __init__(self, host: str, port: int, rounds: int) -> None:
         self._gauges: dict[str, float] = {"planned_rounds": rounds}
+        self._scores: dict[tuple[str, str], Any] = {}
         self._counts: dict[tuple[str, ...], float] = defaultdict(float)
         self._lock = threading.Lock()
         registry = CollectorRegistry()
@@ -57,8 +60,9 @@ class Prometheus(Observer, Collector):
     def round(self, record: dict[str, Any]) -> None:
         plain = "round", "simulated_seconds", "train_loss", "test_loss"
         gauges = {key: record.get(key) for key in plain}
-        for key in ("accuracy", "personalized_accuracy"):
+        for key in (ALWAYS, f"personalized_{ALWAYS}"):
             gauges[f"{key}_ratio"] = record.get(key) and record[key] / 100
+        scores = {(kind, name): value for kind, name, value in _scores_in(record)}
         counts: dict[tuple[str, ...], float | None] = {}
         # A private run withholds its costs, and a round's time would tell the size of its cohort.
         if phases := dict(record.get("seconds", {})):
@@ -73,6 +77,7 @@ class Prometheus(Observer, Collector):
             }
         with self._lock:
             self._gauges |= {name: value for name, value in gauges.items() if value is not None}
+            self._scores |= scores
             for series, count in counts.items():
                 if count is not None:
                     # Rounding can leave a phase just below 0, which would read as a reset.
@@ -80,9 +85,16 @@ class Prometheus(Observer, Collector):
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
-            gauges, counts = dict(self._gauges), dict(self._counts)
+            gauges, scores, counts = dict(self._gauges), dict(self._scores), dict(self._counts)
         for name, value in gauges.items():
             yield GaugeMetricFamily(f"fedrt_{name}", GAUGES[name], value)
+        scored = GaugeMetricFamily("fedrt_score", SCORE, labels=["kind", "metric", "class"])
+        for labels, score in scores.items():
+            for place, value in enumerate(score) if isinstance(score, list) else [(None, score)]:
+                # One that has become undefined goes, or its last value would seem to hold.
+                if isinstance(value, int | float):
+                    scored.add_metric(labels if place is None else [*labels, str(place)], value)
+        yield scored
         for name, (help, labels) in COUNTERS.items():
             family = CounterMetricFamily(f"fedrt_{name}", help, labels=labels)
             for (counter, *values), count in counts.items():
@@ -94,3 +106,13 @@ class Prometheus(Observer, Collector):
         self._server.shutdown()
         self._server.server_close()
         self._thread.join()
+
+
+def _scores_in(record: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """A round's scores, each with its kind and its metric."""
+    if isinstance(found := record.get("metrics"), dict):
+        yield from (("global", name, value) for name, value in found.items())
+    for key, value in record.items():
+        kind, _, name = key.partition("_")
+        if name and kind in ("personalized", "validation"):
+            yield kind, name, value

@@ -8,6 +8,9 @@ from typing import Any
 from fedrt.base.errors import InputError
 from fedrt.results.observers import Observer
 
+# Here a list has a value for each class. Elsewhere it may have one for each client.
+SCORES = ("metrics/", "personalized_", "validation_")
+
 
 def require_tensorboard() -> None:
     if importlib.util.find_spec("tensorboard") is None:
@@ -43,6 +46,8 @@ class TensorBoard(Observer):
 
 def _scalars(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in record.items():
+        if isinstance(value, list) and f"{prefix}{key}".startswith(SCORES):
+            value = {str(place): own for place, own in enumerate(value)}
         if isinstance(value, dict):
             yield from _scalars(value, f"{prefix}{key}/")
         elif isinstance(value, int | float):

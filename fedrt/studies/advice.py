@@ -12,8 +12,8 @@ from fedrt.base.errors import InputError
 from fedrt.base.toml import Layer
 from fedrt.data.catalog import SETS
 from fedrt.launcher.settings import read_source
+from fedrt.studies.criteria import Criteria
 from fedrt.studies.failures import DIVERGED
-from fedrt.studies.figures import MEASURES, VALIDATION
 from fedrt.studies.grid import Axes
 from fedrt.studies.recipe import Advice, Approach, Situation, level_of, look_up
 from fedrt.studies.rows import Row
@@ -143,10 +143,12 @@ def from_runs(source: str | Path | None, layer: Layer) -> Advice:
 
 def verdict(rows: dict[str, Row], folder: Path) -> Advice:
     """It goes by validation data, so the test data stays fit for judging what is then chosen."""
-    figure = next((f for f in VALIDATION if all(row.spread(f) for row in rows.values())), None)
+    entries = [entry for row in rows.values() for entry in row.entries]
+    measures = Criteria(entries).selecting(entries)
+    figure = next((f for f in measures if all(row.spread(f) for row in rows.values())), None)
     if figure is None:
         raise InputError("The clients have no validation data. Raise partition.validation.")
-    measure, scores, lines = MEASURES[figure], {}, []
+    measure, scores, lines = measures[figure], {}, []
     for label in ("FedAvg", "FedAvg+FT", "Local"):
         scores[label] = [measure.better * own for own in rows[label].by_seed(figure).values()]
         spread = rows[label].spread(figure)

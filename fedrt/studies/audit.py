@@ -1,5 +1,6 @@
 """What a reader must know before trusting a comparison: warnings, and the reporting checklist."""
 
+import shlex
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 from fedrt.launcher.settings import under
 from fedrt.results import metrics
 from fedrt.results.identity import CODE
+from fedrt.results.stored import resume_command
 from fedrt.studies.comparison import VERSION, Comparison
-from fedrt.studies.figures import MEASURES, Entry
+from fedrt.studies.criteria import Criteria
+from fedrt.studies.figures import Entry
 from fedrt.studies.keys import INCIDENTAL, METHODS_OWN, assignment, counted, shapes_experiment, show
 from fedrt.studies.recipe import THRESHOLDS, Situation, level_of, look_up
 from fedrt.studies.rows import Search, Setting
-from fedrt.studies.runs import keeps_secret
+from fedrt.studies.runs import RECORDED, Run, keeps_secret
 from fedrt.studies.tables import Cell, Table
 
 ENOUGH_SEEDS = 3
@@ -47,13 +50,78 @@ def some(names: Iterable[str], separator: str = ", ") -> str:
     return separator.join(names[:MAX_NAMED]) + more
 
 
+def rescoring(run: Run, metrics: Iterable[str]) -> str:
+    """What to do about a run that lacks some of these."""
+    word = shlex.quote(f"eval.metrics=[{','.join(metrics)}]")
+    return f"To score a run's final models again: {resume_command(run.folder)} {word}"
+
+
+def _of_metrics(setting: Setting, criteria: Criteria) -> Iterator[str]:
+    """Where a score is missing or partial, since a mean does not show that."""
+    ranking, tried = setting.ranking, [row for own in setting.searches for row in own.candidates]
+    rows = {row.label: row.entries for row in setting.rows}
+    for search in setting.searches:
+        rows[search.method] = [entry for row in search.candidates for entry in row.entries]
+    scored = [entry for entries in rows.values() for entry in entries if entry.summary.scored]
+    given = list(dict.fromkeys(w for e in scored for w in e.run.config.get("eval.metrics") or ()))
+    for name in dict.fromkeys([*setting.metrics, *(n for e in scored for n in e.summary.scored)]):
+        if lacking := [entry for entry in scored if name not in entry.summary.scored]:
+            labels = [label for label, entries in rows.items() if {*entries} & {*lacking}]
+            remedy = rescoring(lacking[0].run, given or [name])
+            yield f"Runs of {some(labels)} were not scored by {name}. {remedy}"
+        if sum(own.rpartition(":")[2] == name for own in given) > 1:
+            yield f"The runs have different functions that are called {name}."
+        if name not in criteria.metrics:
+            continue
+        leads = any(name == next(iter(entry.summary.scored)) for entry in scored)
+        if leads and not (criteria.metrics[name].better or criteria.ranks.name):
+            yield (
+                f"Nothing says whether a high or a low {name} is better. To rank by it, add "
+                f"metric=max:{name} or metric=min:{name}."
+            )
+        for rows_of, prefix in (("test", ""), ("validation", "validation_"))[: 1 + bool(tried)]:
+            gaps = {
+                label: max((_undefined(entry, prefix, name) for entry in entries), default=0)
+                for label, entries in rows.items()
+            }
+            if counts := [f"{n:,} under {label}" for label, n in gaps.items() if n]:
+                yield (
+                    f"{name} is undefined on some clients' {rows_of} data, and means leave them "
+                    f"out: up to {some(counts)}."
+                )
+    for search in setting.searches:
+        if passed := [
+            r.label for r in search.candidates if r.entries and not r.by_seed(search.figure)
+        ]:
+            yield f"{search.method} passed over {some(passed)}: it has no {search.measure.phrase}."
+
+    def misses(entry: Entry) -> bool:
+        """A method without a global model has no such loss either, and misses nothing."""
+        expected = ranking.kind == RECORDED or entry.figures.get(f"{ranking.kind}_loss") is not None
+        return expected and entry.figures.get(ranking.figure) is None
+
+    if unranked := [row.label for row in setting.rows if any(map(misses, row.entries))]:
+        yield f"Not ranked, since a seed has no {ranking.measure.phrase}: {some(unranked)}."
+
+
+def _undefined(entry: Entry, prefix: str, name: str) -> int:
+    """For how many of the clients that were scored."""
+    if name not in entry.summary.scored:
+        return 0
+    return max(len(entry.scores(f"{prefix}loss")) - len(entry.scores(prefix + name)), 0)
+
+
 def _warnings(setting: Setting, comparison: Comparison) -> Iterator[str]:
+    yield from _of_metrics(setting, comparison.criteria)
     for row in setting.rows:
         if row.departures:
             yield f"{row.label} has another model or split: {', '.join(row.departures)}."
         if failed := [f"seed {entry.seed} {cause}" for entry, cause in row.failures.items()]:
             count = f"{len(failed)} of {counted(len(row.attempts), 'seed')}"
             yield f"{row.label} failed under {count}: {some(failed, '; ').rstrip('.')}."
+        cut = [e.summary.rounds for e in row.entries if e.summary.rounds < e.config["rounds"]]
+        if cut and not row.config.get("stop.patience"):
+            yield f"{row.label} was stopped early, after as few as {counted(min(cut), 'round')}."
         names = {n for e in row.attempts for n in e.summary.nondeterministic_operators or ()}
         if names:
             yield (
@@ -130,16 +198,25 @@ def checklist(setting: Setting, comparison: Comparison) -> Table:
     rate, epochs = cohort / max(clients, 1), usual("local.epochs")
     data, rule = str(usual("data.name")), str(usual("partition.local_test"))
     advice = look_up(Situation(data, partition, level, epochs, clients, rate, rule))
-    tested = comparison.metric.partition("_")[0]
+    ranking = setting.ranking
+    tested = "global" if ranking.kind == "global" else "personalized"
     fit = "unknown" if advice.approach is None else "yes" if advice.approach == tested else "no"
     fit = "likely" if fit == "yes" and advice.outside else fit
     seeds = min(len(row.entries) for row in setting.rows)
     kinds = {str(own.usual("partition.name")) for own in comparison.settings}
     window = counted(metrics.window(usual("eval.window"), cohort, usual("rounds")), "round")
+    last = (
+        "the round that was best on validation data"
+        if usual("keep") == "best"
+        else "the last round"
+    )
+    single = ranking.name == "loss" or usual("keep") == "best"
     metric = {
-        "global_accuracy": f"on the whole test set, as the mean of the last {window}",
-        "global_loss": "on the whole test set, after the last round",
-    }.get(comparison.metric, "on each client's test set after the last round, as a plain mean")
+        "global": "on the whole test set, "
+        + (f"after {last}" if single else f"as the mean of the last {window}"),
+        "validation": f"on each client's validation set after {last}, as a plain mean",
+        RECORDED: "at its last value",
+    }.get(ranking.kind, f"on each client's test set after {last}, as a plain mean")
     steps = [f"{k} {show(transform[k])}" for k in ("divide_by", "mean", "std") if transform.get(k)]
     steps += [assignment(k, usual(k)) for k in ("data.crop_padding", "data.flip") if usual(k)]
     parameters = statistics.mode(entry.summary.parameters for entry in entries)
@@ -154,7 +231,7 @@ def checklist(setting: Setting, comparison: Comparison) -> Table:
         ("Partition and level", "yes", _partition(setting)),
         ("Dataset", "yes", f"{usual('data.name')}" + (f", {Path(str(path)).name}" if path else "")),
         ("Architecture", "yes", f"{usual('model.name')}, {parameters or 0:,} parameters"),
-        ("Metric", "yes", f"{MEASURES[comparison.metric].title} {metric}"),
+        ("Metric", "yes", f"{ranking.measure.title} {metric}"),
         (
             "Preprocessing",
             "yes" if transform else "unknown",

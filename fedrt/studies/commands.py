@@ -24,14 +24,16 @@ def sweep_command(words: list[str]) -> None:
     source, layer = _parse(words)
     dry_run, force, quiet = (_flag(layer, key) for key in ("dry_run", "force", "quiet"))
     out, select = layer.pop("out", None), _listed(layer, "select")
+    metric = layer.pop("metric", None)
     pace = layer.pop("parallel", None), layer.pop("shard", "0/1")
     axes = {key: _axis(key, word) for key, word in layer.items()}
-    sweep = Sweep.of(source, axes, out, select, *pace)
+    sweep = Sweep.of(source, axes, out, select, *pace, metric)
     if dry_run:
         print(sweep.describe())
         return
     failures = sweep.run(force, quiet)
     command = f"fedrt report {shlex.quote(str(sweep.out))} out=report.html"
+    command += f" metric={shlex.quote(sweep.metric)}" if sweep.metric else ""
     report = sweep.report() if sweep.shard.count == 1 else None
     if report and not quiet:
         print()
@@ -59,8 +61,8 @@ def report_command(words: list[str]) -> None:
     outs = _listed(layer, "out")
     for out in outs:
         destinations(out)
-    target = _percent(layer["target"]) if "target" in layer else None
-    metric, baseline, select = layer.get("metric"), layer.get("baseline"), _listed(layer, "select")
+    metric, target, baseline = map(layer.get, ("metric", "target", "baseline"))
+    select = _listed(layer, "select")
     made = report(*folders, metric=metric, target=target, select=select, baseline=baseline)
     if format == "terminal":
         made.show()
@@ -106,13 +108,3 @@ def _flag(layer: Layer, key: str) -> bool:
     if (word := layer.pop(key, "false").lower()) not in ("true", "false"):
         raise InputError(f"{key}={word} is impossible. Write {key}=true.")
     return bool(word == "true")
-
-
-def _percent(word: str) -> float:
-    try:
-        target = float(word.removesuffix("%"))
-    except ValueError:
-        raise InputError(f"target={word} is no number. Write, say, target=80.5.") from None
-    if 0 < target < 1 and not word.endswith("%"):
-        raise InputError(f"target is in percent. Write target={100 * target:g}, or {word}%.")
-    return target

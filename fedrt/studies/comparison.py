@@ -10,31 +10,34 @@ from typing import Any, TypeVar
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.launcher.settings import under
-from fedrt.studies.figures import VALIDATION, Entry
+from fedrt.results.versions import RENAMED
+from fedrt.studies.criteria import Criteria
+from fedrt.studies.figures import Entry, Measure
 from fedrt.studies.keys import (
     CONDITIONS,
     INCIDENTAL,
     assignment,
+    is_tunable,
     method_title,
     shapes_experiment,
     show,
 )
+from fedrt.studies.manifest import Manifest, remembered
 from fedrt.studies.rows import Row, Search, Setting
-from fedrt.studies.runs import Run, keeps_secret
+from fedrt.studies.runs import RECORDED, Run
 
 K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 
-METRICS = ("global", "personalized")
-# Without a target of the user's, it is this share of the best federated method's last accuracy.
-TARGET_SHARE = 0.9
+# Without a target of the user's, it falls short of the best federated method's last score by this.
+TARGET_SHORTFALL = 0.1
 VERSION = "data, split or model"
 
 
 @dataclass(frozen=True)
 class Comparison:
     settings: list[Setting]
-    metric: str
-    """The figure that ranks the rows."""
+    criteria: Criteria
     selected: list[str]
     varied: list[str]
     """The keys that tell rows of one method apart."""
@@ -43,9 +46,9 @@ class Comparison:
 
     @property
     def protocols(self) -> list[list[Setting]]:
-        """Tests by class and tests on a client's own mix can disagree, so nothing joins them."""
-        kinds = ([own for own in self.settings if own.by_class == kind] for kind in (False, True))
-        return [settings for settings in kinds if settings]
+        """Tests by class and on a client's own mix can disagree, as can two metrics."""
+        ordered = sorted(self.settings, key=lambda own: own.by_class)
+        return list(_group(ordered, lambda own: (own.by_class, own.ranking.figure)).values())
 
 
 def average_ranks_in(settings: Sequence[Setting]) -> dict[str, float]:
@@ -55,16 +58,22 @@ def average_ranks_in(settings: Sequence[Setting]) -> dict[str, float]:
 
 def compare(
     entries: list[Entry],
-    apart: Mapping[Path, Sequence[str]],
+    sweeps: Mapping[Path, Manifest],
     select: Sequence[str],
     metric: str | None,
-    target: float | None,
+    target: float | str | None,
     baseline: str | None,
 ) -> Comparison:
-    """`apart` has, for each sweep's folder, the keys in which its methods are meant to differ."""
     _unify_paths(entries)
     keys = list(dict.fromkeys(key for entry in entries for key in entry.config))
-    chosen = [f"{key}.name" if f"{key}.name" in keys else key for key in select]
+    chosen, selector = _selection(entries, keys, select)
+    if selector and not chosen:
+        chosen = _selection(entries, keys, remembered(sweeps.values()))[0] or _tunable(
+            entries, keys
+        )
+    leads = [name for sweep in sweeps.values() for name in sweep.metrics]
+    criteria = Criteria(entries, metric, selector, leads)
+    apart = {folder: sweep.apart for folder, sweep in sweeps.items()}
     keys = [key for key in keys if key not in (*chosen, "seed")]
 
     # A key makes settings where one method was run with several values of it. Where it differs
@@ -82,14 +91,14 @@ def compare(
         incidental = [key for key in keys if under(key, INCIDENTAL)]
         variants[method] = variant + _telling(own, incidental, twins)
 
-    figure, settings, repeats = _metric(entries, metric), [], []
+    settings, repeats = [], []
     experiments = [
         experiment
         for members in _sorted_groups(entries, conditions)
         for experiment in _experiments(members, conditions, chosen, apart)
     ]
     for name, members in experiments:
-        setting = Setting(name, [], [])
+        setting = Setting(name, criteria.ranking(members), [], [])
         for method, own in _group(members, lambda entry: entry.method).items():
             for group in _sorted_groups(own, variants[method]):
                 # A wrapper that is off goes without saying.
@@ -102,18 +111,18 @@ def compare(
                     candidates.append(Row(_label(tried[0], chosen), kept))
                     repeats += repeated
                 if len(candidates) > 1:
-                    setting.searches.append(_search(label, candidates))
+                    setting.searches.append(_search(label, candidates, criteria.selecting(members)))
                     candidates = [setting.searches[-1].chosen]
-                setting.rows.append(Row(label, candidates[0].attempts, figure))
-        setting.rank(figure, method_title(baseline or "fedavg"))
+                setting.rows.append(Row(label, candidates[0].attempts, setting.ranking))
+        setting.rank(method_title(baseline or "fedavg"))
         _mark(setting, [key for key in keys if shapes_experiment(key)])
-        _aim(setting, figure, target)
+        _aim(setting, target)
         settings.append(setting)
     if baseline and not any(setting.reference for setting in settings):
         labels = {row.label.lower() for setting in settings for row in setting.rows}
         raise unknown("baseline", baseline, labels)
     varied = list(dict.fromkeys(key for own in variants.values() for key in own))
-    return Comparison(settings, figure, chosen, varied, list(dict.fromkeys(repeats)))
+    return Comparison(settings, criteria, chosen, varied, list(dict.fromkeys(repeats)))
 
 
 def average_ranks(columns: Sequence[Mapping[str, int]]) -> dict[str, float]:
@@ -123,6 +132,33 @@ def average_ranks(columns: Sequence[Mapping[str, int]]) -> dict[str, float]:
     return {
         n: (20 * sum(own[n] for own in columns) + count) // (2 * count) / 10 for n in everywhere
     }
+
+
+def _selection(
+    entries: list[Entry], keys: list[str], words: Sequence[str]
+) -> tuple[list[str], str | None]:
+    """The keys among `select`'s words, and the figure. `loss` or `precision` may be either."""
+    metrics = {name for entry in entries for name in entry.summary.scored}
+    chosen, figures = [], []
+    for word in words:
+        key = next((k for k in (f"{word}.name", word, RENAMED.get(word)) if k in keys), None)
+        is_metric = word in metrics and len(_group(entries, _values([key or word]))) == 1
+        if ":" in word or is_metric or not (key or "." in word):
+            figures.append(word)
+        else:
+            chosen.append(key or word)
+    if len(figures) > 1:
+        raise InputError(f"select goes by one figure, not by {' and '.join(figures)}. Name one.")
+    return chosen, next(iter(figures), None)
+
+
+def _tunable(entries: list[Entry], keys: list[str]) -> list[str]:
+    """Those with several values for one method, under the same conditions."""
+    where = _values([key for key in keys if under(key, CONDITIONS)])
+    tunable = filter(is_tunable, keys)
+    if found := [k for k in tunable if _telling(entries, [k], lambda e: (e.method, where(e)))]:
+        return found
+    raise InputError("select has nothing to choose from. Name a key too: select=KEY,METRIC.")
 
 
 def _experiments(
@@ -169,57 +205,75 @@ def _mark(setting: Setting, keys: list[str]) -> None:
                 row.departures.append(assignment(key, row.config.get(key)))
 
 
-def _aim(setting: Setting, figure: str, target: float | None) -> None:
+def _aim(setting: Setting, target: float | str | None) -> None:
     """One kind of curve serves all rows, so that their costs to the target can be compared."""
-    kinds = ["personalized_accuracy", "validation_accuracy", "accuracy"]
-    for kind in kinds if figure.startswith("personalized") else ["accuracy"]:
+    ranking, better = setting.ranking, setting.ranking.measure.better
+    aim = None if target is None else _as_target(target, ranking.measure)
+    stand_ins = () if ranking.kind in ("global", RECORDED) else ("validation", "global")
+    for figure in (f"{kind}_{ranking.name}" for kind in (ranking.kind, *stand_ins)):
         ends = [
-            (not row.baseline, statistics.fmean(curve[max(curve)] for curve in curves))
+            (not row.baseline, better * statistics.fmean(curve[max(curve)] for curve in curves))
             for row in setting.rows
-            if (curves := [entry.curve(kind) for entry in row.entries]) and all(curves)
+            if (curves := [entry.curve(figure) for entry in row.entries]) and all(curves)
         ]
         if ends:
-            setting.curve = kind
-            setting.target = math.floor(TARGET_SHARE * max(ends)[1]) if target is None else target
+            setting.curve = figure
+            setting.target = _short_of(max(ends)[1], ranking.measure) if aim is None else aim
             break
+    followed = ranking.measures["worst_tenth"].better
     for row in setting.rows:
         for entry, figures in row.figures.items():
-            figures |= entry.to_target(setting.curve, setting.target)
+            figures |= entry.to_target(setting.curve, setting.target, better)
+            figures |= entry.fairness(ranking.metric, followed)
 
 
-def _search(method: str, candidates: list[Row]) -> Search:
+def _short_of(merit: float, measure: Measure) -> float:
+    """A round figure that is a little worse. `merit` is the score, negated if lower is better."""
+    merit *= 1 - math.copysign(TARGET_SHORTFALL, merit)
+    if measure.sign or not merit:
+        return measure.better * math.floor(merit)
+    digits = 1 - math.floor(math.log10(abs(merit)))
+    return round(measure.better * math.floor(merit * 10.0**digits) / 10.0**digits, digits)
+
+
+def _as_target(given: float | str, measure: Measure) -> float:
+    try:
+        target = float(str(given).removesuffix(measure.sign))
+    except ValueError:
+        example = "80.5" if measure.sign else f"0.8, in the units of {measure.phrase}"
+        raise InputError(f"target={given} is no number. Write, say, target={example}.") from None
+    if not (0 <= target <= 100 if measure.sign else math.isfinite(target)):
+        unit = " in percent" * bool(measure.sign)
+        raise InputError(f"target={given} is impossible. Give a {measure.phrase}{unit}.")
+    if measure.sign and 0 < target < 1 and isinstance(given, str) and not given.endswith("%"):
+        raise InputError(f"target is in percent. Write target={100 * target:g}, or {given}%.")
+    return target
+
+
+def _search(method: str, candidates: list[Row], figures: dict[str, Measure]) -> Search:
     """A value that failed under some seed is not chosen."""
+    first, measure = next(iter(figures.items()))
     if not (most := max(len(row.entries) for row in candidates)):
-        return Search(method, next(iter(VALIDATION)), candidates, candidates[0])
-    for figure, measure in VALIDATION.items():
+        return Search(method, first, measure, candidates, candidates[0])
+    for figure, measure in figures.items():
         scored = [
             (measure.better * spread.mean, row)
             for row in candidates
             if len(row.entries) == most and (spread := row.spread(figure))
         ]
         if scored:
-            return Search(method, figure, candidates, max(scored, key=lambda pair: pair[0])[1])
+            best = max(scored, key=lambda pair: pair[0])[1]
+            return Search(method, figure, measure, candidates, best)
+    entries = [entry for row in candidates for entry in row.entries]
+    if first.startswith(RECORDED) or any(entry.scores("validation_loss") for entry in entries):
+        raise InputError(
+            f"The runs of {method} have no {measure.phrase} to select by. Name another figure in "
+            "select, or only the keys."
+        )
     raise InputError(
         f"select chooses on validation data, never on test data, and the runs of {method} have "
         "none. Run them with partition.validation=0.2."
     )
-
-
-def _metric(entries: list[Entry], asked: str | None) -> str:
-    kinds: Sequence[str]
-    if asked is None:
-        personal = any(entry.tuned or entry.summary.personalizes for entry in entries)
-        kinds = METRICS[::-1] if personal else METRICS
-    elif (name := asked.lower().removesuffix("_accuracy")) in METRICS:
-        kinds = (name,)
-    else:
-        raise unknown("metric", asked, METRICS)
-    for figure in (f"{kind}_{unit}" for unit in ("accuracy", "loss") for kind in kinds):
-        if any(entry.figures[figure] is not None for entry in entries):
-            return figure
-    if all(entry.stopped or keeps_secret(entry.config) for entry in entries):
-        return f"{kinds[0]}_accuracy"
-    raise InputError(f"No run has a {' or '.join(kinds)} score. Check that they have test data.")
 
 
 def _unify_paths(entries: list[Entry]) -> None:
@@ -233,7 +287,9 @@ def _unify_paths(entries: list[Entry]) -> None:
 def _one_a_seed(entries: list[Entry]) -> tuple[list[Entry], list[Run]]:
     kept, repeats = [], []
     for _, twins in sorted(_group(entries, lambda entry: entry.seed).items()):
-        first, *others = sorted(twins, key=lambda entry: (bool(entry.stopped), entry.borrowed))
+        first, *others = sorted(
+            twins, key=lambda own: (bool(own.stopped), own.borrowed, -len(own.summary.scored))
+        )
         kept.append(first)
         repeats += [entry.run for entry in others if not (entry.borrowed or entry.stopped)]
     return kept, repeats
@@ -256,7 +312,7 @@ def _values(keys: Sequence[str]) -> Callable[[Entry], tuple[str, ...]]:
     return lambda entry: tuple(show(entry.config.get(key)) for key in keys)
 
 
-def _group(entries: Iterable[Entry], by: Callable[[Entry], K]) -> dict[K, list[Entry]]:
+def _group(entries: Iterable[T], by: Callable[[T], K]) -> dict[K, list[T]]:
     groups = defaultdict(list)
     for entry in entries:
         groups[by(entry)].append(entry)

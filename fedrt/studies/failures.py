@@ -1,8 +1,8 @@
 """Tells a seed that diverged, or collapsed to chance, from one that learned."""
 
-from fedrt.results.metrics import mean
+from fedrt.results.metrics import ALWAYS, mean
 from fedrt.studies.figures import Entry
-from fedrt.studies.runs import Client
+from fedrt.studies.runs import Client, Scored
 
 # As shares of the way from chance to a perfect score.
 ABOVE, BELOW, RECOVERED = 0.02, 0.1, 0.25
@@ -11,75 +11,115 @@ BLOWN_UP = 100
 DIVERGED = "diverged"
 
 
-def failure_of(entry: Entry, figure: str) -> str | None:
-    """Why this seed cannot count toward a mean of `figure`, if it cannot."""
+def failure_of(entry: Entry, kind: str, metric: str) -> str | None:
+    """Why this seed cannot count toward a mean of that kind of model's metric, if it cannot."""
     if entry.stopped:
         return entry.stopped
-    losses = [abs(own.train_loss) for own in entry.run.rounds if own.train_loss]
+    losses = [abs(own.train_loss) for own in entry.run.kept_rounds if own.train_loss]
     if losses and losses[-1] > BLOWN_UP * max(losses[0], 1):
         return f"{DIVERGED} to a training loss of {losses[-1]:.3g}"
-    if figure.startswith("global") or not (entry.tuned or entry.summary.personalizes):
-        return _global_failure(entry)
-    return _personal_failure(entry)
+    name = _witness(entry, metric)
+    if kind == "global" or not (entry.tuned or entry.summary.personalizes):
+        return _global_failure(entry, name)
+    return _personal_failure(entry, name)
 
 
-def _global_failure(entry: Entry) -> str | None:
-    summary, loss = entry.summary, entry.summary.final_loss
-    if loss is None and any(record.test_loss is not None for record in entry.run.rounds):
+def _witness(entry: Entry, metric: str) -> str | None:
+    """The metric that is held against chance, beside the loss."""
+    summary = entry.summary
+    names = [metric]
+    # Alone, the task's own metric could condemn a model that was trained for another.
+    if summary.scores.get("chance_loss") is not None:
+        names.append(summary.fairness_metric)
+    for name in (own for own in names if own != "loss" and own in summary.scored):
+        # Format 1 has no chance level, but its training labels tell one.
+        known = summary.scores.get(f"chance_{name}") is not None or _counts_hits(entry, name)
+        if known and summary.scored[name].better:
+            return name
+    return None
+
+
+def _global_failure(entry: Entry, name: str | None) -> str | None:
+    scores = entry.summary.scores
+    loss = scores.get("final_loss")
+    if loss is None and any(own.figures["global_loss"] is not None for own in entry.run.rounds):
         return f"{DIVERGED} to a loss that is not finite"
-    last = _at_chance(entry, summary.final_accuracy, loss)
-    return last or _at_chance(entry, summary.global_accuracy, loss)
+    last = _at_chance(entry, name, scores.get(f"final_{name}"), loss)
+    return last or _at_chance(entry, name, scores.get(f"global_{name}"), loss)
 
 
-def _personal_failure(entry: Entry) -> str | None:
-    tested = [client for client in entry.run.clients if client.test_size and not client.newcomer]
+def _personal_failure(entry: Entry, name: str | None) -> str | None:
+    tested = [client for client in entry.members if client.test_size]
     if 0 < len(entry.scores("loss")) < len(tested):
         return f"{DIVERGED} to a loss that is not finite"
-    accuracy, loss = (entry.figures[f"personalized_{own}"] for own in ("accuracy", "loss"))
-    # A dead network still learns its client's commonest class, which under skew scores well.
-    gaps = [
-        (score - chance, 100 - chance)
-        for client in tested
-        if (score := entry.score(client, "accuracy")) is not None
-        and (chance := _clients_chance(entry, client)) is not None
-    ]
-    above, below = (sum(max(sign * gap, 0) for gap, _ in gaps) for sign in (1, -1))
-    room = sum(room for _, room in gaps)
-    if not _beats(loss, mean(client.chance_loss for client in tested)):
+    value, loss = (entry.figures.get(f"personalized_{own}") for own in (name, "loss"))
+    constants = mean(client.scores.get("chance_loss") for client in tested)
+    if name and value is not None and not _beats(loss, constants):
+        scored = entry.summary.scored[name]
+        # A dead network still learns its client's commonest class, which under skew scores well.
+        gaps = [
+            (scored.better * (score - chance), _room(scored, chance))
+            for client in tested
+            if (score := entry.score(client, name)) is not None
+            and (chance := _clients_chance(entry, name, client)) is not None
+        ]
+        above, below = (sum(max(sign * gap, 0) for gap, _ in gaps) for sign in (1, -1))
+        room = sum(room for _, room in gaps)
         if above < ABOVE * room and below < BELOW * room:
-            return f"collapsed to its clients' commonest classes, at {accuracy:.1f}%"
-        if above < RECOVERED * room and _global_failure(entry):
-            return f"collapsed with its global model, at {accuracy:.1f}%"
-    return _at_chance(entry, accuracy, loss)
+            return f"collapsed to its clients' commonest classes, {_at(entry, name, value)}"
+        if above < RECOVERED * room and _global_failure(entry, name):
+            return f"collapsed with its global model, {_at(entry, name, value)}"
+    return _at_chance(entry, name, value, loss)
 
 
-def _at_chance(entry: Entry, accuracy: float | None, loss: float | None) -> str | None:
+def _at_chance(
+    entry: Entry, name: str | None, value: float | None, loss: float | None
+) -> str | None:
     """With a rare class, a model may learn and still never give that answer. Its loss shows it."""
-    chance, chance_loss = entry.summary.chance_accuracy, entry.summary.chance_loss
+    chance, chance_loss = (entry.summary.scores.get(f"chance_{own}") for own in (name, "loss"))
     if _beats(loss, chance_loss):
         return None
-    if accuracy is None:
-        if loss is None or not chance_loss or chance is not None:
+    if name is None:
+        if loss is None or not chance_loss:
             return None
         how = DIVERGED if loss > BLOWN_UP * chance_loss else "collapsed"
         return f"{how} to a loss of {loss:.3g}, where a constant has {chance_loss:.3g}"
+    if value is None:
+        return None
+    scored = entry.summary.scored[name]
     if chance is not None:
-        collapsed = accuracy < chance + ABOVE * (100 - chance)
+        collapsed = scored.better * (value - chance) < ABOVE * _room(scored, chance)
     else:
-        # Format 1 has only the training labels. A constant answer scores one class's share.
+        # A constant answer scores one class's share.
         counts = [own.class_counts for own in entry.run.clients if own.class_counts]
         totals = [sum(column) for column in zip(*counts, strict=False)]
         shares = (100 * total / sum(totals) for total in totals if total)
-        collapsed = any(abs(accuracy - share) < ABOVE * (100 - share) for share in shares)
-    return f"collapsed to chance, at {accuracy:.1f}%" if collapsed else None
+        collapsed = any(abs(value - share) < ABOVE * (100 - share) for share in shares)
+    return f"collapsed to chance, {_at(entry, name, value)}" if collapsed else None
+
+
+def _room(scored: Scored, chance: float) -> float:
+    """From chance to a perfect score."""
+    return abs(chance - (0 if not scored.higher else 100 if scored.unit == "%" else 1))
+
+
+def _counts_hits(entry: Entry, name: str) -> bool:
+    return name == ALWAYS and entry.summary.task == "classes"
+
+
+def _at(entry: Entry, name: str, value: float) -> str:
+    return (
+        f"at {value:.1f}%" if entry.summary.scored[name].unit == "%" else f"at {name} {value:.3g}"
+    )
 
 
 def _beats(loss: float | None, chance: float | None) -> bool:
     return loss is not None and chance is not None and loss < (1 - ABOVE) * chance
 
 
-def _clients_chance(entry: Entry, client: Client) -> float | None:
-    held = sum(map(bool, client.class_counts or ()))
-    if client.chance_accuracy is None and entry.config.get("partition.local_test") == "by_class":
-        return 100 / held if held else None
-    return client.chance_accuracy
+def _clients_chance(entry: Entry, name: str, client: Client) -> float | None:
+    chance, held = client.scores.get(f"chance_{name}"), sum(map(bool, client.class_counts or ()))
+    by_class = entry.config.get("partition.local_test") == "by_class"
+    return (
+        100 / held if chance is None and by_class and held and _counts_hits(entry, name) else chance
+    )

@@ -2,36 +2,48 @@
 
 import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, cast
 
 from fedrt.base.toml import Layer
 from fedrt.results import metrics
 from fedrt.results.versions import had_free_personal_models
-from fedrt.studies.keys import method_title
-from fedrt.studies.runs import Client, Run, Summary, keeps_secret
+from fedrt.studies.keys import comparable, method_title, printable
+from fedrt.studies.runs import RECORDED, Client, Figures, Run, Scored, Summary, keeps_secret
 
-Figures = dict[str, float | None]
+KINDS = ("global", "personalized", "newcomer", "validation")
 
 
 @dataclass(frozen=True)
 class Measure:
     title: str
-    unit: Literal["percent", "bytes", "flops", "number"]
-    better: Literal[-1, 0, 1]
+    unit: Literal["percent", "score", "bytes", "flops", "number"]
+    better: int
+    """1 if higher is better, -1 if lower is, and 0 if neither is known to be."""
+
+    @staticmethod
+    def for_metric(name: str, scored: Scored) -> "Measure":
+        return Measure(printable(name), "percent" if scored.unit == "%" else "score", scored.better)
+
+    @property
+    def phrase(self) -> str:
+        """Its title inside a sentence."""
+        return self.title[0].lower() + self.title[1:]
+
+    @property
+    def sign(self) -> str:
+        return "%" * (self.unit == "percent")
+
+    def of(self, kind: str) -> "Measure":
+        return replace(self, title=f"{kind.capitalize()} {self.title}")
 
 
-QUALITY = {
-    "global_accuracy": Measure("Global accuracy", "percent", 1),
-    "personalized_accuracy": Measure("Personalized accuracy", "percent", 1),
-    "fairness_std": Measure("Fairness (std)", "percent", -1),
-    "worst_tenth": Measure("Worst tenth", "percent", 1),
-    "newcomer_accuracy": Measure("Newcomer accuracy", "percent", 1),
-    "global_loss": Measure("Global loss", "number", -1),
-    "personalized_loss": Measure("Personalized loss", "number", -1),
-    "epsilon": Measure("Privacy epsilon", "number", 0),
+# Every report has columns for them, whatever the task, since users' programs read those.
+RELEASED = {
+    metrics.ALWAYS: Measure(metrics.ALWAYS, "percent", 1),
+    "loss": Measure("loss", "score", -1),
 }
 # Seconds measure an engine's path as much as a method, so no method wins by them.
 COST = {
@@ -52,19 +64,35 @@ CLOCKS = {
     "simulated_seconds": COST["simulated_seconds"],
 }
 TO_TARGET = {f"{clock}_to_target": measure for clock, measure in CLOCKS.items()}
-VALIDATION = {
-    "validation_accuracy": Measure("Validation accuracy", "percent", 1),
-    "validation_loss": Measure("Validation loss", "number", -1),
-}
 COUNTS = {"clients_without_test": Measure("Clients without test rows", "number", 0)}
-MEASURES = QUALITY | COST | TO_TARGET | VALIDATION | COUNTS
-SCORES = ("accuracy", "loss", "validation_accuracy", "validation_loss")
-CURVES = {
-    "accuracy": "Global accuracy",
-    "personalized_accuracy": "Personalized accuracy",
-    "validation_accuracy": "Validation accuracy after local training",
-    "test_loss": "Global loss",
-}
+
+
+def measures_of(
+    scored: Mapping[str, Measure], followed: str, recorded: Mapping[str, Measure]
+) -> dict[str, Measure]:
+    """Every figure of a report. Fairness is that of the metric `followed`."""
+
+    def of(name: str, *kinds: str) -> dict[str, Measure]:
+        return {f"{kind}_{name}": scored[name].of(kind) for kind in kinds}
+
+    # The columns of earlier releases keep their places.
+    return {
+        **of(metrics.ALWAYS, "global", "personalized"),
+        "fairness_std": Measure("Fairness (std)", scored[followed].unit, -1),
+        "worst_tenth": replace(scored[followed], title="Worst tenth"),
+        **of(metrics.ALWAYS, "newcomer"),
+        **of("loss", "global", "personalized"),
+        "epsilon": Measure("Privacy epsilon", "number", 0),
+        **COST,
+        **TO_TARGET,
+        **{key: own for name in RELEASED for key, own in of(name, "validation").items()},
+        **COUNTS,
+        **{key: own for name in scored for key, own in of(name, *KINDS).items()},
+        **{f"{RECORDED}_{name}": own.of(RECORDED) for name, own in recorded.items()},
+    }
+
+
+MEASURES = measures_of(RELEASED, metrics.ALWAYS, {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +108,10 @@ class Entry:
 
     @staticmethod
     def all_of(run: Run, stopped: str | None = None) -> list["Entry"]:
-        summary = run.summary or Summary(
-            rounds=0, global_accuracy=None, personalized_accuracy=None, personalizes=False
-        )
+        summary = run.summary or Summary(rounds=0, scored={}, personalizes=False)
         # A value that was cleared is one that was never set.
         config = {k: v for k, v in run.config.items() if v != "none" or k.endswith(".name")}
+        config = comparable(config)
         plain = {key: value for key, value in config.items() if not key.startswith("finetune.")}
         base = Entry(run, summary, plain, False, stopped)
         tuned = Entry(run, summary, config, True, stopped)
@@ -107,15 +134,17 @@ class Entry:
     def timed(self) -> bool:
         return not (keeps_secret(self.config) or self.summary.shared_machine)
 
+    @cached_property
+    def members(self) -> list[Client]:
+        return [client for client in self.run.clients if not client.newcomer]
+
     def scores(self, name: str) -> list[float]:
-        """A column of clients.csv, for the clients that trained and have data to be scored on."""
-        values = (self.score(client, name) for client in self.run.clients if not client.newcomer)
-        return [value for value in values if value is not None]
+        """A column of clients.csv, for the clients that trained and for whom it is defined."""
+        return [own for client in self.members if (own := self.score(client, name)) is not None]
 
     def score(self, client: Client, name: str) -> float | None:
         before = self.borrowed and not client.newcomer
-        value: float | None = getattr(client, name + "_before_finetune" * before)
-        return value
+        return client.scores.get(name + "_before_finetune" * before)
 
     @cached_property
     def clocks(self) -> dict[str, list[float]]:
@@ -158,45 +187,49 @@ class Entry:
         """For a curve's point after a round. Only the clients' own models cost more than that."""
         if clock not in self.clocks:
             return None
-        closing = self.closing.get(clock, 0) if curve == "personalized_accuracy" else 0
+        closing = self.closing.get(clock, 0) if curve.startswith("personalized") else 0
         return None if closing is None else self.clocks[clock][index] + closing
 
-    def curve(self, name: str) -> dict[int, float]:
+    def curve(self, figure: str) -> dict[int, float]:
         """By the round's index. Only personal models are tested after fine-tuning, if at all."""
-        if self.borrowed if name == "personalized_accuracy" else self.tuned:
+        if self.borrowed if figure.startswith("personalized") else self.tuned:
             return {}
-        values = enumerate(getattr(own, name) for own in self.run.rounds)
+        values = enumerate(own.figures.get(figure) for own in self.run.rounds)
         return {index: value for index, value in values if value is not None}
 
     @cached_property
     def figures(self) -> Figures:
-        summary, rounds = self.summary, self.run.rounds
-        members = [client for client in self.run.clients if not client.newcomer]
-        scores = [{s: self.score(c, s) for s in SCORES} for c in members]
-        own = metrics.over_clients(["loss"], scores, [])
-        own |= metrics.fairness((score["accuracy"] for score in scores), higher=True)
+        summary, rounds, members = self.summary, self.run.rounds, self.members
         visits = sum(record.cohort or 0 for record in rounds)
-        return {
-            "global_accuracy": None if self.tuned else summary.global_accuracy,
-            "personalized_accuracy": own["personalized_accuracy"],
-            "fairness_std": own["fairness_std"],
-            "worst_tenth": own["fairness"] and own["fairness"]["worst_tenth"],
-            "newcomer_accuracy": summary.newcomer_accuracy,
-            "global_loss": None if self.tuned else summary.final_loss,
-            "personalized_loss": own["personalized_loss"],
+        last = (own for record in self.run.kept_rounds for own in record.figures.items())
+        figures = {key: value for key, value in last if key.startswith(RECORDED)}
+        for name in RELEASED | summary.scored:
+            # Earlier releases kept no mean of the last rounds' losses.
+            shared = summary.scores.get("final_loss" if name == "loss" else f"global_{name}")
+            figures |= {
+                f"global_{name}": None if self.tuned else shared,
+                f"personalized_{name}": metrics.mean(self.scores(name)),
+                f"newcomer_{name}": summary.scores.get(f"newcomer_{name}"),
+                f"validation_{name}": metrics.mean(self.scores(f"validation_{name}")),
+            }
+        return figures | {
+            "fairness_std": self.fairness(summary.fairness_metric, 1)["fairness_std"],
             "epsilon": summary.epsilon,
-            "validation_accuracy": own["validation_accuracy"],
-            "validation_loss": metrics.mean(self.scores("validation_loss")),
             "clients_without_test": sum(not c.test_size for c in members) if members else None,
-            **{clock: self.spent(clock, -1, "personalized_accuracy") for clock in COST},
+            **{clock: self.spent(clock, -1, "personalized") for clock in COST},
             "bytes_per_client_round": sum(r.payload for r in rounds) / visits if visits else None,
             "seconds_per_round": metrics.mean(r.training_seconds for r in rounds if r.seconds),
         }
 
-    def to_target(self, curve: str, target: float | None) -> Figures:
+    def fairness(self, name: str, better: int) -> Figures:
+        own = metrics.fairness(self.scores(name), higher=better > 0)
+        worst = own["fairness"] and own["fairness"]["worst_tenth"]
+        return {"fairness_std": own["fairness_std"], "worst_tenth": worst}
+
+    def to_target(self, curve: str, target: float | None, better: int) -> Figures:
         """What had been spent at the first tested round that reached the target."""
         points = self.curve(curve).items() if target is not None else ()
-        first = next((index for index, value in points if value >= (target or 0)), None)
+        first = next((n for n, value in points if better * value >= better * (target or 0)), None)
         return {
             f"{clock}_to_target": None if first is None else self.spent(clock, first, curve)
             for clock in CLOCKS

@@ -51,7 +51,9 @@ def to_terminal(console: Console, sections: Sequence[Section], warnings: Sequenc
             console.print(Text(printable(_title(section, table)), "bold"), soft_wrap=True)
             console.print(shown)
             console.print(
-                Text(table.note, "dim"), soft_wrap=True, end="\n\n" if table.note else "\n"
+                Text(printable(table.note), "dim"),
+                soft_wrap=True,
+                end="\n\n" if table.note else "\n",
             )
     for warning in warnings:
         console.print(Text(f"Warning: {printable(warning)}", "yellow"), soft_wrap=True)
@@ -122,7 +124,7 @@ def to_latex(sections: Sequence[Section], warnings: Sequence[str]) -> str:
 def to_csv(records: Sequence[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
-    writer.writeheader()
+    writer.writerow({key: printable(key) for key in records[0]})
     for record in records:
         writer.writerow(
             {

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fedrt.base.toml import Layer
 from fedrt.launcher.settings import OPERATIONAL, under
 
 # fmt: off
@@ -12,15 +13,17 @@ INCIDENTAL = (
 )
 # They state the problem. Where several would tell the same runs apart, the first does.
 CONDITIONS = (
-    "data.name", "data.path", "partition.name", "model.name", "data", "partition", "clients",
-    "local.epochs", "cohort", "rounds", "eval.newcomers", "loss", "model", "attack",
+    "data.name", "data.path", "partition.name", "model.name", "data", "task", "partition",
+    "clients", "local.epochs", "cohort", "rounds", "eval.newcomers", "loss", "model", "attack",
     # A deadline, over-selection and partial work are ways to solve it.
     "devices.name", "devices.availability", "devices.dropout", "devices.step_seconds",
     "devices.down_mbit_per_s", "devices.up_mbit_per_s", "devices.latency_seconds",
     "devices.charge",
 )
 # Fair comparisons let each method have its own.
-METHODS_OWN = ("algorithm", "finetune", "local.lr", "eval.name", "personal_init")
+METHODS_OWN = ("algorithm", "finetune", "local.lr", "eval.name", "personal_init", "stop")
+# The first changes nothing that is learnt. Where the second does, the data's digest shows it.
+IMMATERIAL = ("eval.metrics", "task.recode")
 
 BASELINES = ("local", "centralized")
 _SPELLINGS = (
@@ -35,8 +38,20 @@ _TITLES = {title.lower().replace("-", ""): title for title in _SPELLINGS}
 
 def shapes_experiment(key: str) -> bool:
     """Whether it decides the model or who holds which rows. The head only names some layers."""
-    sections = ("model", "data", "partition", "clients", "loss", "eval.newcomers")
+    sections = ("model", "data", "task", "partition", "clients", "loss", "eval.newcomers")
     return under(key, sections) and key != "model.head"
+
+
+def is_tunable(key: str) -> bool:
+    """Whether `select` chooses its value when it names a figure and no key."""
+    sections = ("algorithm", "local", "finetune", "stop")
+    return "." in key and under(key, sections) and key not in ("algorithm.name", *CONDITIONS)
+
+
+def comparable(settings: Layer) -> Layer:
+    """Without what tells no two runs apart. `auto` took the place of `cross_entropy`."""
+    kept = {key: value for key, value in settings.items() if key not in IMMATERIAL}
+    return kept | ({"loss": "auto"} if kept.get("loss") == "cross_entropy" else {})
 
 
 def method_title(name: str) -> str:

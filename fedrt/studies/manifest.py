@@ -1,5 +1,6 @@
 """sweep.json: what the last sweep in a folder meant to run, and what holds for all its sweeps."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +15,9 @@ FILE = "sweep.json"
 class Manifest(BaseModel):
     format_version: Literal[1, 2] = 2
     select: list[str] = []
-    """The keys whose values are chosen on validation data."""
+    """The keys whose values are chosen on validation data, and any figure that chooses them."""
+    metrics: list[str] = []
+    """Those that it asked for. Runs that were there before may list them in another order."""
     runs: list[str] = []
     failures: dict[str, str] = {}
     shared: dict[str, dict[str, Any]] = {}
@@ -37,3 +40,8 @@ class Manifest(BaseModel):
     def write(self, folder: Path) -> None:
         with atomic(folder / FILE) as file:
             file.write(to_json(self.model_dump() | {"format_version": 2}, indent=2))
+
+
+def remembered(sweeps: Iterable[Manifest]) -> list[str]:
+    """The words of `select` that these sweeps were given."""
+    return list(dict.fromkeys(word for sweep in sweeps for word in sweep.select))

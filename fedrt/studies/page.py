@@ -8,7 +8,6 @@ import jinja2
 
 import fedrt
 from fedrt.studies.comparison import Comparison
-from fedrt.studies.figures import MEASURES
 from fedrt.studies.formats import MARK, Section
 from fedrt.studies.keys import counted, printable
 from fedrt.studies.plots import Plot
@@ -30,11 +29,12 @@ def to_html(
     environment.filters["address"] = _address
     entries = [entry for setting in comparison.settings for entry in setting.entries]
     machines = {_machine(entry.summary.hardware) for entry in entries}
+    rankings = dict.fromkeys(own.ranking.measure.phrase for own in comparison.settings)
     facts = [
         counted(len({entry.run for entry in entries}), "run"),
         counted(len({entry.method for entry in entries}), "method"),
         counted(len(comparison.settings), "setting"),
-        f"ranked by {MEASURES[comparison.metric].title.lower()}",
+        f"ranked by {' or '.join(rankings)}",
     ]
     template = resources.files("fedrt.studies").joinpath("page.html").read_text("utf-8")
     return environment.from_string(template).render(

@@ -18,10 +18,17 @@ from fedrt.base.toml import Layer, flatten
 from fedrt.launcher.api import as_layer
 from fedrt.launcher.configure import CHOOSERS, configure, method_settings
 from fedrt.launcher.settings import OPERATIONAL, read_source, under
-from fedrt.results.versions import first_defaults
+from fedrt.results.versions import RENAMED, first_defaults
 from fedrt.runtime.config import Config
 from fedrt.studies.grid import MAX_RUNS, Grid
-from fedrt.studies.keys import assignment, method_title, printable, shapes_experiment, show
+from fedrt.studies.keys import (
+    assignment,
+    comparable,
+    method_title,
+    printable,
+    shapes_experiment,
+    show,
+)
 from fedrt.studies.sharing import Need, agree, needs_among
 
 TUNED = "+ft"
@@ -46,6 +53,10 @@ class Point:
 
     def digest(self, without: tuple[str, ...] = ()) -> str:
         kept = {key: value for key, value in self.settings.items() if not under(key, without)}
+        # Stored runs are named by the keys of format 1. A user's method may still have such a key.
+        for former, key in RENAMED.items():
+            if key in kept and former not in flatten(self.config.model_dump(mode="json")):
+                kept[former] = kept.pop(key)
         return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]
 
 
@@ -71,7 +82,12 @@ def plan(grid: Grid, folder: Path) -> Plan:
     distinct: dict[str, Point] = {}
     for draft in drafts:
         point = planner.point(*draft, shared)
-        distinct.setdefault(point.digest(), point)
+        twin = distinct.setdefault(point.digest(), point)
+        if twin.choices.get("eval.metrics") != point.choices.get("eval.metrics"):
+            raise InputError(
+                "eval.metrics is no axis, since one run is scored by all of them. "
+                "Give it one list, as in eval.metrics=[auc,f1]."
+            )
     points = _without_untuned(list(distinct.values()))
     apart = {need.key for need in needs if grid.benchmark} | _differing(points)
     return Plan(points, shared, sorted(apart))
@@ -172,6 +188,12 @@ class _Planner:
             for key, value in flatten(config.model_dump(mode="json", exclude_defaults=True)).items()
             if key in self.varying or not under(key, OPERATIONAL)
         }
+        recoded = {k: v for k, v in settings.items() if k == "task.recode" and k in self.varying}
+        settings = recoded | {
+            key: value
+            for key, value in comparable(settings).items()
+            if not (key in ("loss", "task.name") and value == "auto")
+        }
         # A stored run's name must mean the same after a default has changed.
         whole = flatten(config.model_dump(mode="json"))
         for key, former in first_defaults(whole).items():
@@ -239,7 +261,7 @@ def _has(part: str, name: Any, option: str) -> bool:
 
 
 def _text(value: Any) -> str:
-    plain = value is None or isinstance(value, str | int | float | list)
+    plain = value is None or isinstance(value, str | int | float | list | tuple)
     text = str(value) if plain or hasattr(value, "__fspath__") else spell(value)
     return text.rpartition(":")[2] if ".py:" in text or text.startswith("<python>:") else text
 

@@ -18,10 +18,11 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from fedrt.studies.comparison import Comparison
-from fedrt.studies.figures import CLOCKS, CURVES, MEASURES
+from fedrt.studies.figures import CLOCKS, Measure
 from fedrt.studies.formats import MARK
 from fedrt.studies.keys import printable
 from fedrt.studies.rows import Row, Setting
+from fedrt.studies.tables import curve_measure
 
 WIDTH = 10.0
 # Okabe and Ito's colours, which readers with any colour vision tell apart.
@@ -77,15 +78,32 @@ class Plotter:
         self.comparison = comparison
         self.labels = sorted({row.label for own in comparison.settings for row in own.rows})
 
-    def overview(self, detailed: int) -> Plot:
-        """`detailed` is how many settings have plots of their own."""
-        settings, metric = self.comparison.settings, self.comparison.metric
+    def overviews(self, detailed: int) -> list[Plot]:
+        """One for each figure that ranks. `detailed` is how many settings have their own plots."""
+        settings = self.comparison.settings
+        note = "Bars span one standard deviation over seeds."
+        if len(settings) > detailed:
+            note += (
+                f" This plot holds up to {MAX_ROWS} settings, and the first {detailed} have plots "
+                "of their own. To plot another, report on its runs alone."
+            )
+        return [
+            Plot(
+                "All settings",
+                note,
+                self._overview([s for s in settings if s.ranking.figure == own]),
+            )
+            for own in dict.fromkeys(setting.ranking.figure for setting in settings)
+        ]
+
+    def _overview(self, settings: list[Setting]) -> Figure:
+        ranking = settings[0].ranking
         with _styled():
             figure = Figure((WIDTH, 1.4 + 0.34 * len(settings[:MAX_ROWS]) + len(self.labels) / 16))
             axes = figure.subplots()
             for place, setting in enumerate(settings[:MAX_ROWS]):
                 for row in setting.rows:
-                    if spread := row.spread(metric):
+                    if spread := row.spread(ranking.figure):
                         shift = 0.6 * (
                             (self.labels.index(row.label) + 0.5) / len(self.labels) - 0.5
                         )
@@ -94,22 +112,16 @@ class Plotter:
                 if place % 2 == 0:
                     axes.axhspan(place - 0.5, place + 0.5, color="#F3F4F6", zorder=0)
             _name_rows(axes, [setting.label for setting in settings[:MAX_ROWS]])
-            axes.set_xlabel(_with_unit(MEASURES[metric].title))
+            axes.set_xlabel(_with_unit(ranking.measure))
             self._legend(figure, self.labels, linestyle="")
-        note = "Bars span one standard deviation over seeds."
-        if len(settings) > detailed:
-            note += (
-                f" This plot holds up to {MAX_ROWS} settings, and the first {detailed} have plots "
-                "of their own. To plot another, report on its runs alone."
-            )
-        return Plot("All settings", note, figure)
+        return figure
 
     def setting(self, setting: Setting) -> list[Plot]:
-        classifies = self.comparison.metric.endswith("accuracy")
+        ranking = setting.ranking
+        curves = [f"{kind}_{ranking.metric}" for kind in ("global", "personalized", "validation")]
         with _styled():
-            kinds = [kind for kind in CURVES if (kind != "test_loss") == classifies]
-            plots = [self._curves(setting, kind) for kind in kinds]
-            plots += [_time(setting), self._clients(setting, classifies), _partition(setting)]
+            plots = [self._curves(setting, own) for own in dict.fromkeys([*curves, ranking.figure])]
+            plots += [_time(setting), self._clients(setting), _partition(setting)]
         return [plot for plot in plots if plot]
 
     def _curves(self, setting: Setting, kind: str) -> Plot | None:
@@ -146,11 +158,13 @@ class Plotter:
                 axes.axhline(setting.target, color="#6B7280", linewidth=0.8, linestyle=(0, (1, 3)))
             axes.set_xlabel(CLOCKS[clock].title + (" (FLOP)" if unit == "" else ""))
             axes.grid()
-        panels[0].set_ylabel(_with_unit(CURVES[kind].partition(" after")[0]))
+        panels[0].set_ylabel(_with_unit(setting.ranking.measures[kind]))
         self._legend(figure, [row.label for row in rows], marker="")
         note = "Lines are means over seeds, and bands span one standard deviation."
+        if any(len({len(entry.run.rounds) for entry in row.entries}) > 1 for row in rows):
+            note += " A line ends where its shortest run does."
         aim = " The grey horizontal line is the target." * (kind == setting.curve)
-        return Plot(CURVES[kind], note + aim, figure)
+        return Plot(curve_measure(setting, kind).title, note + aim, figure)
 
     def _line(self, axes: Axes, row: Row, kind: str, clock: str, indices: list[int]) -> float:
         """Returns where the line ends."""
@@ -165,8 +179,8 @@ class Plotter:
         axes.fill_between(spent, mean - std, mean + std, color=style["color"], alpha=0.13, lw=0)
         return float(spent[-1])
 
-    def _clients(self, setting: Setting, classifies: bool) -> Plot | None:
-        name = "accuracy" if classifies else "loss"
+    def _clients(self, setting: Setting) -> Plot | None:
+        name = setting.ranking.metric
         scores = {
             row.label: np.sort(own)
             for row in setting.rows[:MAX_ROWS]
@@ -187,7 +201,7 @@ class Plotter:
             axes.vlines(median, place - 0.3, place + 0.3, "#111827", lw=1.8, zorder=3)
         axes.use_sticky_edges = False
         _name_rows(axes, list(scores))
-        axes.set_xlabel(_with_unit(f"A client's {name}"))
+        axes.set_xlabel(_with_unit(self.comparison.criteria.metrics[name].of("a client's")))
         note = "A dot is one client under one seed. Boxes mark the quartiles and the median."
         return Plot(f"Per-client {name}", note, figure)
 
@@ -292,5 +306,5 @@ def _short(label: str, width: int = 50) -> str:
     return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - width // 2 :]}"
 
 
-def _with_unit(title: str) -> str:
-    return f"{title} (%)" if "accuracy" in title else title
+def _with_unit(measure: Measure) -> str:
+    return f"{measure.title} ({measure.sign})" if measure.sign else measure.title

@@ -14,11 +14,11 @@ from fedrt.results.files import atomic
 from fedrt.results.stored import Damaged
 from fedrt.studies import audit, formats, tables
 from fedrt.studies.comparison import Comparison, average_ranks_in, compare
-from fedrt.studies.figures import MEASURES, SCORES, Entry
+from fedrt.studies.figures import Entry
 from fedrt.studies.formats import MARK, Section
 from fedrt.studies.keys import counted
-from fedrt.studies.manifest import Manifest
-from fedrt.studies.rows import Row
+from fedrt.studies.manifest import Manifest, remembered
+from fedrt.studies.rows import Row, Setting
 from fedrt.studies.runs import Run, find_runs, keeps_secret, read_run
 
 if TYPE_CHECKING:
@@ -36,20 +36,17 @@ UNLIMITED_WIDTH = 1000
 def report(
     *folders: str | Path,
     metric: str | None = None,
-    target: float | None = None,
+    target: float | str | None = None,
     select: str | Sequence[str] = (),
     baseline: str | None = None,
 ) -> "Report":
     """Compares the runs in and under `folders`, as `fedrt report` does."""
     if not folders:
         raise InputError("Name the runs to compare: fedrt report RUN_DIR...")
-    if target is not None and not 0 <= target <= 100:
-        raise InputError(f"target={target:g} is impossible. Give an accuracy in percent.")
     paths = find_runs(folders)
-    sweeps = [Manifest.read(parent) for parent in dict.fromkeys(path.parent for path in paths)]
-    keys = [select] if isinstance(select, str) else select
-    keys = keys or list(dict.fromkeys(key for sweep in sweeps for key in sweep.select))
-    return Report.of(paths, keys, metric, target, baseline)
+    sweeps = map(Manifest.read, dict.fromkeys(path.parent for path in paths))
+    words = [select] if isinstance(select, str) else select
+    return Report.of(paths, words or remembered(sweeps), metric, target, baseline)
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,7 +61,7 @@ class Report:
         paths: Sequence[Path],
         select: Sequence[str] = (),
         metric: str | None = None,
-        target: float | None = None,
+        target: float | str | None = None,
         baseline: str | None = None,
     ) -> "Report":
         sweeps = {own: Manifest.read(own) for own in dict.fromkeys(path.parent for path in paths)}
@@ -73,15 +70,19 @@ class Report:
             stops = audit.some({f"{own.run.folder} {own.stopped}.": 0 for own in entries}, " ")
             reasons = filter(None, ["There is no finished run to report on.", *omissions, stops])
             raise InputError(" ".join(reasons))
-        apart = {folder: sweep.apart for folder, sweep in sweeps.items()}
-        comparison = compare(entries, apart, select, metric, target, baseline)
+        comparison = compare(entries, sweeps, select, metric, target, baseline)
         return Report(comparison, omissions + audit.warnings(comparison))
 
     @property
     def rows(self) -> list[Record]:
         """A record for each method in each setting: every figure's mean and spread over seeds."""
         records = []
-        averages = {own[0].by_class: average_ranks_in(own) for own in self.comparison.protocols}
+        protocols = self.comparison.protocols
+        averages = {
+            id(setting): ranks
+            for own, ranks in zip(protocols, map(average_ranks_in, protocols), strict=True)
+            for setting in own
+        }
         for setting in self.comparison.settings:
             for row in setting.rows:
                 gap = row.difference
@@ -90,7 +91,7 @@ class Report:
                     "method": row.label,
                     "seeds": len(row.entries),
                     "rank": row.rank,
-                    "average_rank": averages[setting.by_class].get(row.label),
+                    "average_rank": averages[id(setting)].get(row.label),
                     "failed_seeds": len(row.failures),
                     "baseline": setting.reference and setting.reference.label,
                     "difference": gap and gap.mean,
@@ -99,11 +100,11 @@ class Report:
                     "departures": ", ".join(row.departures),
                     "target": setting.target,
                 }
-                for figure in MEASURES:
+                for figure in setting.ranking.measures:
                     spread = row.spread(figure)
                     record[figure] = spread.mean if spread else None
                     record[f"{figure}_spread"] = spread.std if spread else None
-                records.append(record)
+                records.append(record | {"ranked_by": setting.ranking.figure})
         return records
 
     @property
@@ -112,20 +113,29 @@ class Report:
         return [
             names
             | {"folder": str(entry.run.folder), "failure": row.failures.get(entry)}
-            | row.figures.get(entry, {})
+            | {
+                key: own.get(key)
+                for key in setting.ranking.measures
+                if (own := row.figures.get(entry))
+            }
             | entry.config
-            for names, row, entry in self._entries()
+            for names, setting, row, entry in self._entries()
         ]
 
     @property
     def rounds(self) -> list[Record]:
         """A record for each round of each run."""
+        criteria = self.comparison.criteria
+        columns = {f"recorded_{name}": f"recorded_{name}" for name in criteria.recorded}
+        for name in criteria.metrics:
+            columns["test_loss" if name == "loss" else name] = f"global_{name}"
+            columns |= {own: own for own in (f"personalized_{name}", f"validation_{name}")}
         return [
-            names
-            | own.model_dump(exclude={"bytes", "seconds"})
+            _beside(names, {column: own.figures.get(key) for column, key in columns.items()})
+            | own.model_dump(exclude={"bytes", "seconds", "figures"})
             | ({} if keeps_secret(entry.config) else own.bytes.model_dump())
             | {f"seconds_{phase}": seconds for phase, seconds in own.seconds.items()}
-            for names, _, entry in self._entries()
+            for names, _, _, entry in self._entries()
             for own in entry.run.rounds
             if not entry.tuned
         ]
@@ -134,11 +144,14 @@ class Report:
     def clients(self) -> list[Record]:
         """A record for each client of each seed of each row."""
         facts = {"client", "name", "train_size", "test_size", "rounds", "newcomer"}
+        metrics = self.comparison.criteria.metrics
+        scores = [*metrics, *(f"validation_{name}" for name in metrics)]
         return [
-            names
-            | own.model_dump(include=facts)
-            | {score: entry.score(own, score) for score in SCORES}
-            for names, _, entry in self._entries()
+            _beside(
+                names | own.model_dump(include=facts),
+                {score: entry.score(own, score) for score in scores},
+            )
+            for names, _, _, entry in self._entries()
             for own in entry.run.clients
         ]
 
@@ -191,20 +204,20 @@ class Report:
                 raise InputError(f"Cannot write {file}: {error.strerror}. Change out.") from error
         return [file for file, _ in files]
 
-    def _entries(self) -> Iterator[tuple[Record, Row, Entry]]:
+    def _entries(self) -> Iterator[tuple[Record, Setting, Row, Entry]]:
         for setting in self.comparison.settings:
             for row in setting.rows:
                 for entry in row.attempts:
                     names = {"setting": setting.label, "method": row.label, "seed": entry.seed}
-                    yield names, row, entry
+                    yield names, setting, row, entry
 
     def _sections(self, checklist: bool = True) -> list[Section]:
         comparison, sections = self.comparison, []
         if len(comparison.settings) > 1:
-            overviews = [tables.overview(own, comparison.metric) for own in comparison.protocols]
+            overviews = [tables.overview(own) for own in comparison.protocols]
             sections.append(Section("", overviews))
         for setting in comparison.settings:
-            own = tables.details(setting, comparison.metric)
+            own = tables.details(setting)
             if checklist:
                 own += [audit.checklist(setting, comparison), audit.hyperparameters(setting)]
             sections.append(Section(setting.label, own))
@@ -218,7 +231,7 @@ class Report:
         plots = [plotter.setting(own) if n < MAX_PLOTTED else [] for n, own in enumerate(settings)]
         if len(settings) == 1:
             return plots
-        return [[plotter.overview(MAX_PLOTTED)], *plots]
+        return [plotter.overviews(MAX_PLOTTED), *plots]
 
 
 def destinations(path: str | Path) -> list[tuple[Path, str]]:
@@ -234,6 +247,11 @@ def destinations(path: str | Path) -> list[tuple[Path, str]]:
         if file.exists() and not _is_report(file):
             raise InputError(f"{file} is not a report, and is never overwritten. Change out.")
     return files
+
+
+def _beside(facts: Record, scores: Record) -> Record:
+    """A user's metric that is called `seed`, say, must not take that column."""
+    return facts | {f"metric_{k}" if k in facts else k: value for k, value in scores.items()}
 
 
 def _is_report(file: Path) -> bool:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedrt.base.toml import Layer
+from fedrt.studies.criteria import MODELS, Ranking
 from fedrt.studies.failures import failure_of
-from fedrt.studies.figures import COST, MEASURES, Entry, Figures
+from fedrt.studies.figures import COST, Entry, Measure
 from fedrt.studies.keys import BASELINES
 from fedrt.studies.pairs import Difference, difference
+from fedrt.studies.runs import Figures
 
 
 class Spread(NamedTuple):
@@ -24,7 +26,7 @@ class Row:
     label: str
     attempts: list[Entry]
     """One a seed, whatever came of it."""
-    judged_by: str | None = None
+    judged_by: Ranking | None = None
     """The figure in which a seed can collapse. A choice on validation data must not ask that."""
     rank: int | None = None
     difference: Difference | None = None
@@ -33,15 +35,17 @@ class Row:
     """Its settings of the model and the split that most rows do not have."""
 
     def __post_init__(self) -> None:
-        figure = self.judged_by
-        causes = {own: failure_of(own, figure) if figure else own.stopped for own in self.attempts}
+        ranking = self.judged_by
+
+        def failure(entry: Entry, kind: str) -> str | None:
+            return failure_of(entry, kind, ranking.metric) if ranking else entry.stopped
+
+        causes = {own: failure(own, ranking.kind if ranking else "") for own in self.attempts}
         self.failures = {entry: cause for entry, cause in causes.items() if cause}
         self.entries = [entry for entry in self.attempts if entry not in self.failures]
         # The kind of model that does not rank may have collapsed under some seeds too.
         self._uneven = tuple(
-            kind
-            for kind in ("global", "personalized")
-            if figure and len({not failure_of(entry, kind) for entry in self.entries}) > 1
+            kind for kind in MODELS if len({not failure(own, kind) for own in self.entries}) > 1
         )
         self.figures: dict[Entry, Figures] = {
             entry: dict(entry.figures) for entry in self.attempts if not entry.stopped
@@ -80,6 +84,7 @@ class Search:
 
     method: str
     figure: str
+    measure: Measure
     candidates: list[Row]
     chosen: Row
 
@@ -87,11 +92,13 @@ class Search:
 @dataclass
 class Setting:
     label: str
+    ranking: Ranking
     rows: list[Row]
     searches: list[Search]
     reference: Row | None = None
     """The row that the others are paired with."""
-    curve: str = "accuracy"
+    curve: str = ""
+    """The figure that is to reach the target."""
     target: float | None = None
 
     @property
@@ -103,15 +110,22 @@ class Setting:
     def by_class(self) -> bool:
         return bool(self.usual("partition.local_test") == "by_class")
 
+    @property
+    def metrics(self) -> list[str]:
+        """Those to show, the one that is followed first. The loss is shown only as that."""
+        scored = (own for entry in self.entries for own in entry.summary.scored.items())
+        names = (name for name, own in scored if not own.per_class and name != "loss")
+        return list(dict.fromkeys([self.ranking.metric, *names]))
+
     def usual(self, key: str) -> Any:
         """The value that most rows have, or in a tie the reference."""
         rows = sorted(self.rows, key=lambda row: row is not self.reference)
         values = [row.config.get(key) for row in rows]
         return max(values, key=values.count)
 
-    def rank(self, figure: str, reference: str) -> None:
+    def rank(self, reference: str) -> None:
         """Down the rows, a new rank starts at one that is behind some row of the rank above."""
-        better = MEASURES[figure].better
+        figure, better = self.ranking.figure, self.ranking.measure.better
         values = {row: own for row in self.rows if (own := row.by_seed(figure))}
         scores = {row: better * statistics.fmean(own.values()) for row, own in values.items()}
         self.rows.sort(

@@ -18,10 +18,12 @@ from fedrt.launcher.settings import OPERATIONAL, under
 from fedrt.launcher.start import Interrupted, saved_layers
 from fedrt.results.folder import RUNS, RunFolder
 from fedrt.results.stored import StoredRun
+from fedrt.scoring import metric_name
 from fedrt.studies.checking import check
 from fedrt.studies.division import Demand, Lane, divide
+from fedrt.studies.figures import Measure
 from fedrt.studies.grid import Grid
-from fedrt.studies.keys import assignment, counted, method_title, printable
+from fedrt.studies.keys import assignment, counted, is_tunable, method_title, printable
 from fedrt.studies.lanes import Ending, Order, one_by_one, side_by_side
 from fedrt.studies.manifest import Manifest
 from fedrt.studies.plan import Point, plan
@@ -30,11 +32,14 @@ from fedrt.studies.reporting import Report
 from fedrt.studies.runs import Run, read_run
 from fedrt.studies.shards import Shard
 from fedrt.studies.sharing import Need
+from fedrt.studies.tables import number
 
 MAX_LISTED = 60
 LONGEST_NAME = 100
 # Its holder may be waiting out the leases of many shards that were killed.
 MANIFEST_SECONDS = 3600
+# From Python, one plain list is the value of these, and only a list of lists is an axis.
+LISTS = ("eval.metrics", "local.betas", "data.positive")
 WITHHELD = "A private run's cause may name clients, so only its output has it."
 
 
@@ -44,6 +49,7 @@ def sweep(
     *,
     out: str | Path | None = None,
     select: str | Sequence[str] = (),
+    metric: str | None = None,
     force: bool = False,
     quiet: bool = False,
     parallel: int | str | None = None,
@@ -57,12 +63,12 @@ def sweep(
     gives None while others have runs to go, since a search must not choose among a few.
     """
     axes = {
-        key: list(value) if isinstance(value, list | range) else [value]
+        key: _axis(key, value)
         for name, own in settings.items()
         for key, value in _options(name, own)
     }
     keys = [select] if isinstance(select, str) else select
-    planned = Sweep.of(source, axes, out, keys, parallel, shard)
+    planned = Sweep.of(source, axes, out, keys, parallel, shard, metric)
     planned.run(force, quiet)
     return planned.report() if planned.shard.count == 1 or planned.has_ended() else None
 
@@ -72,6 +78,10 @@ class Sweep:
     grid: Grid
     out: Path
     select: list[str]
+    """The keys whose values are chosen."""
+    selector: str | None
+    """The figure that chooses them, if one was named."""
+    metric: str | None
     points: dict[Path, Point]
     """By run folder."""
     shared: list[Need]
@@ -88,9 +98,12 @@ class Sweep:
         select: Sequence[str] = (),
         parallel: int | str | None = None,
         shard: str = "0/1",
+        metric: str | None = None,
     ) -> "Sweep":
         grid = Grid.of(source, axes)
-        filed_out, filed_select = (grid.filed.pop(key, [None])[0] for key in ("out", "select"))
+        filed_out, filed_select, filed_metric = (
+            grid.filed.pop(key, [None])[0] for key in ("out", "select", "metric")
+        )
         if "shard" in grid.filed:
             raise InputError("Each command has its own shard, so give shard=i/n on its line.")
         filed_parallel = grid.filed.pop("parallel", [1])[0]
@@ -105,9 +118,9 @@ class Sweep:
         # A folder is known by its digest, since a grid that grows has more keys to name it by.
         found = {path.name.rpartition("-")[2]: path for path in sorted(folder.glob("*-*"))}
         paths = [found.get(point.digest()) or folder / _folder_name(point) for point in points]
-        keys = [_selectable(str(key), points) for key in select]
+        asked = *_selection(list(map(str, select)), points), metric or filed_metric
         by_path = dict(zip(paths, points, strict=True))
-        return Sweep(grid, folder, keys, by_path, planned.shared, planned.apart, *pace)
+        return Sweep(grid, folder, *asked, by_path, planned.shared, planned.apart, *pace)
 
     def describe(self) -> str:
         """The dry run."""
@@ -137,7 +150,7 @@ class Sweep:
         if torchrun.is_rank():
             raise InputError("A sweep starts its own ranks. Run it without torchrun.")
         points = self.shard.take(self.points)
-        tasks, demands = check(points, self.select, force)
+        tasks, demands = check(points, self.select, force, self.selector, self.metric)
         runs = [(demands[path], task.cost) for path, task in tasks.items()]
         lanes = divide(self.parallel, runs) if len(runs) > 1 and self.parallel != 1 else []
         progress = Progress(tasks, quiet, len(lanes))
@@ -181,7 +194,12 @@ class Sweep:
         if not any(_state(path) == "finished" for path in self.points):
             causes = list(Manifest.read(self.out).failures.values())
             raise RunError(" ".join(["No run of the sweep is finished.", *causes[:1]]))
-        return Report.of(list(self.points), self.select)
+        return Report.of(list(self.points), self._words, self.metric)
+
+    @property
+    def _words(self) -> list[str]:
+        """Those of `select`."""
+        return [*self.select, *filter(None, [self.selector])]
 
     def _announcements(self) -> list[str]:
         """What some run gets for another method's sake."""
@@ -206,7 +224,9 @@ class Sweep:
         points = self.points.values()
         manifest.runs = [path.name for path in self.points]
         if self.select or not all(point.config.partition.validation for point in points):
-            manifest.select = self.select
+            manifest.select = self._words
+        asked = (own for point in points for own in point.config.eval.metrics or ())
+        manifest.metrics = list(dict.fromkeys(map(metric_name, asked))) or manifest.metrics
         manifest.apart = sorted({*manifest.apart, *self.apart})
         for need in self.shared:
             manifest.shared.setdefault(need.preset, {})[need.key] = need.plain
@@ -221,7 +241,9 @@ class Sweep:
             layers, resumed = [*self.points[path].layers, own | {"quiet": True}], None
             if (path / "config.toml").exists():
                 typed = {key: value for layer in layers[1:] for key, value in layer.items()}
-                changes = {k: v for k, v in typed.items() if under(k, OPERATIONAL)}
+                changes = {
+                    k: v for k, v in typed.items() if under(k, (*OPERATIONAL, "eval.metrics"))
+                }
                 layers, resumed = saved_layers(path, changes | objects_in(typed)), RunFolder(path)
             else:
                 (path / "config.toml.partial").unlink(missing_ok=True)
@@ -271,15 +293,24 @@ def _parallel(given: object) -> int | None:
     return int(text)
 
 
-def _selectable(key: str, points: list[Point]) -> str:
-    """The key as a saved configuration spells it."""
+def _selection(words: list[str], points: list[Point]) -> tuple[list[str], str | None]:
+    """The keys, as a saved configuration spells them, and the figure that is named beside them."""
     varying = {own for point in points for own in point.choices} - {"seed", "algorithm", "preset"}
     varying = {re.sub(r"^methods\.[^.]+\.", "", own) for own in varying}
-    if not varying:
-        raise InputError(f"select={key} has nothing to choose from. Give {key} several values.")
-    if key.lower() not in varying:
-        raise unknown("key to select", key, varying)
-    return "cohort" if key.lower() == "sample_rate" else key.lower()
+    keys = [own.lower() for own in words if own.lower() in varying]
+    figures = [own for own in words if own.lower() not in varying]
+    if words and not varying:
+        raise InputError(
+            f"select={words[0]} has nothing to choose from. Give a key several values."
+        )
+    for word in figures:
+        if ":" not in word and ("." in word or word.lower() in ("seed", "algorithm", "preset")):
+            raise unknown("key to select", word, varying)
+    if len(figures) > 1:
+        raise InputError(f"select goes by one figure, not by {' and '.join(figures)}. Name one.")
+    if figures and not (keys := keys or sorted(filter(is_tunable, varying))):
+        raise InputError(f"Name the key to choose too, as in select={min(varying)},{figures[0]}.")
+    return ["cohort" if key == "sample_rate" else key for key in keys], next(iter(figures), None)
 
 
 def _folder_name(point: Point) -> str:
@@ -292,13 +323,22 @@ def _folder_name(point: Point) -> str:
 def _outcome(run: Run, searching: bool) -> str:
     """A search shows nothing from the test data before it has chosen."""
     assert run.summary
-    figures = {"validation": run.summary.validation_accuracy}
-    if not searching:
-        figures = {
-            "global": run.summary.global_accuracy,
-            "personalized": run.summary.personalized_accuracy,
-        }
-    return ", ".join(f"{k} {v:.2f}%" for k, v in figures.items() if v is not None) or "finished"
+    kinds = ["validation"] if searching else ["global", "personalized"]
+    for name, scored in run.summary.scored.items():
+        measure = Measure.for_metric(name, scored)
+        scores = {kind: run.summary.scores.get(f"{kind}_{name}") for kind in kinds}
+        if shown := [
+            f"{k} {number(measure, v)[0]}{measure.sign}" for k, v in scores.items() if v is not None
+        ]:
+            return f"{measure.title}: {', '.join(shown)}"
+    return "finished"
+
+
+def _axis(key: str, value: Any) -> list[Any]:
+    if not isinstance(value, list | range):
+        return [value]
+    whole = key.lower() in LISTS and not any(isinstance(own, list | tuple) for own in value)
+    return [list(value)] if whole else list(value)
 
 
 def _options(key: str, value: Any) -> Iterator[tuple[str, Any]]:

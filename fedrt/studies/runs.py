@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,16 +12,27 @@ from pydantic import BaseModel, ConfigDict, Field, StrictStr
 from fedrt.base.errors import InputError
 from fedrt.base.toml import Layer
 from fedrt.results.disclosure import released
+from fedrt.results.metrics import ALWAYS
 from fedrt.results.stored import StoredRun
 from fedrt.studies.manifest import Manifest
 
 # A report compares these of a private run too, and never shows them.
 DIGESTS = ("identity", "split_sha256", "model_code")
 DEEPEST = 4
+RECORDED = "recorded"
+# Where a metric's name goes, in the summary's keys and in the columns of clients.csv.
+# fmt: off
+IN_SUMMARY = (
+    "global_{}", "final_{}", "personalized_{}", "validation_{}", "newcomer_{}", "chance_{}",
+)
+IN_CLIENTS = (
+    "{}", "validation_{}", "{}_before_finetune", "validation_{}_before_finetune", "chance_{}",
+)
+# fmt: on
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
-Percent = Annotated[float, Field(ge=0, le=100)]
+Figures = dict[str, float | None]
 
 
 class Stored(BaseModel):
@@ -65,11 +77,9 @@ class Round(Spent):
     round: Count
     cohort: Count | None = None
     train_loss: float | None = None
-    test_loss: float | None = None
-    accuracy: Percent | None = None
-    personalized_accuracy: Percent | None = None
-    validation_accuracy: Percent | None = None
     simulated_seconds: float | None = None
+    figures: Figures
+    """Such as `global_auc`, and `recorded_drift` for what a method has recorded."""
 
 
 class Client(Stored):
@@ -80,28 +90,28 @@ class Client(Stored):
     newcomer: bool
     name: str = ""
     class_counts: list[Count] | None = None
-    chance_accuracy: Percent | None = None
-    chance_loss: float | None = None
-    accuracy: Percent | None = None
-    loss: float | None = None
-    validation_accuracy: Percent | None = None
-    validation_loss: float | None = None
-    accuracy_before_finetune: Percent | None = None
-    loss_before_finetune: float | None = None
-    validation_accuracy_before_finetune: Percent | None = None
-    validation_loss_before_finetune: float | None = None
+    scores: Figures
+
+
+class Scored(Stored):
+    higher: bool | None
+    unit: str
+    per_class: bool = False
+
+    @property
+    def better(self) -> int:
+        return {True: 1, False: -1, None: 0}[self.higher]
 
 
 class Summary(Stored):
     rounds: Count
-    global_accuracy: Percent | None
-    personalized_accuracy: Percent | None
-    final_accuracy: Percent | None = None
-    chance_accuracy: Percent | None = None
-    chance_loss: float | None = None
-    final_loss: float | None = None
-    validation_accuracy: Percent | None = None
-    newcomer_accuracy: Percent | None = None
+    scored: dict[str, Scored]
+    """The lead metric first, and the loss last. Empty where the scores are withheld."""
+    scores: Figures = Field(default_factory=dict)
+    task: str | None = None
+    fairness_metric: str = "loss"
+    """The task's own first metric."""
+    best_round: Count | None = None
     epsilon: float | None = None
     parameters: Count | None = None
     personalizes: bool = True
@@ -139,6 +149,16 @@ class Run:
     diverged: int | None
     """The round in which that stopped it."""
 
+    @cached_property
+    def recorded(self) -> set[str]:
+        figures = {figure.partition("_") for own in self.rounds for figure in own.figures}
+        return {name for kind, _, name in figures if kind == RECORDED}
+
+    @cached_property
+    def kept_rounds(self) -> list[Round]:
+        """Those that led to its final model."""
+        return self.rounds[: self.summary and self.summary.best_round]
+
 
 def keeps_secret(config: Layer) -> bool:
     return config.get("privacy.name") == "gaussian" and config.get("privacy.seed") in (None, "none")
@@ -153,30 +173,61 @@ def read_run(folder: Path) -> Run:
     figures = stored.summary if finished else {}
     public_test = bool(figures.get("public_test"))
     with stored.reading("rounds.jsonl"):
-        rounds = [
-            Round.model_validate(
-                released(own, public_test) if secret else own | {"cohort": len(own["clients"])}
-            )
+        records = [
+            released(own, public_test) if secret else own | {"cohort": len(own["clients"])}
             for own in stored.rounds
         ]
+        rounds = [Round.model_validate(own | {"figures": _figures(own, config)}) for own in records]
     # Seconds depend on whatever ran beside it, and only a summary says that nothing did.
     if not finished or figures.get("shared_machine"):
         rounds = [own.model_copy(update={"seconds": {}}) for own in rounds]
     if not finished:
         return Run(folder, config, rounds, None, [], {}, stored.diverged)
     if secret:
-        withheld = dict.fromkeys(("global_accuracy", "personalized_accuracy"))
         digests = {key: own for key, own in figures.items() if key in DIGESTS}
-        figures = withheld | digests | released(figures, public_test)
+        figures = {"scored": {}} | digests | released(figures, public_test)
     with stored.reading("summary.json"):
-        summary = Summary.model_validate(figures)
+        summary = _summary(figures)
     with stored.reading("rounds.jsonl"):
         numbers = [own.round for own in rounds]
         if numbers != list(range(1, min(summary.rounds, len(rounds) + 1) + 1)):
             raise ValueError(f"it does not hold rounds 1 to {summary.rounds}")
     with stored.reading("clients.csv"):
-        clients = [] if secret else list(map(Client.model_validate, stored.clients))
+        clients = [
+            Client.model_validate(own | {"scores": _scores(own, IN_CLIENTS, summary.scored)})
+            for own in ([] if secret else stored.clients)
+        ]
     return Run(folder, config, rounds, summary, clients, stored.transform, None)
+
+
+def _summary(figures: dict[str, Any]) -> Summary:
+    scored = {
+        name: own
+        | {"per_class": any(type(figures.get(k.format(name))) is list for k in IN_SUMMARY)}
+        for name, own in figures["scored"].items()
+    }
+    scores = _scores(figures, IN_SUMMARY, scored)
+    return Summary.model_validate(figures | {"scored": scored, "scores": scores})
+
+
+def _scores(found: dict[str, Any], patterns: Iterable[str], names: Iterable[str]) -> Figures:
+    keys = (pattern.format(name) for pattern in patterns for name in names)
+    return {key: own for key in keys if not isinstance(own := found.get(key), list | dict)}
+
+
+def _figures(record: dict[str, Any], config: Layer) -> Figures:
+    """What fedrt has not put there, the method has."""
+    record = dict(record)
+    scores = record.pop("metrics") if isinstance(record.get("metrics"), dict) else {}
+    scores = {ALWAYS: record.pop(ALWAYS, None), **scores, "loss": record.pop("test_loss", None)}
+    curves = {"personalized_": "eval.personal_every", "validation_": "eval.convergence"}
+    ours = tuple(prefix for prefix, key in curves.items() if config.get(key))
+    figures = {f"global_{name}": value for name, value in scores.items()} | {
+        key if key.startswith(ours) else f"{RECORDED}_{key}": value
+        for key, value in record.items()
+        if key == "train_loss" or key not in Round.model_fields
+    }
+    return {key: own for key, own in figures.items() if isinstance(own, int | float | None)}
 
 
 def find_runs(paths: Iterable[str | Path]) -> list[Path]:

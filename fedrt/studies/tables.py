@@ -3,13 +3,14 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fedrt.studies.comparison import average_ranks_in
-from fedrt.studies.figures import COST, COUNTS, CURVES, MEASURES, QUALITY, TO_TARGET, Measure
+from fedrt.studies.criteria import MODELS
+from fedrt.studies.figures import COST, COUNTS, TO_TARGET, Measure
 from fedrt.studies.rows import Row, Setting
-from fedrt.studies.runs import keeps_secret
+from fedrt.studies.runs import RECORDED, keeps_secret
 
 # With more settings than this, the overview lists them downward.
 MAX_ACROSS = 6
@@ -37,9 +38,9 @@ class Table:
     """How many of the first columns hold text and not numbers."""
 
 
-def overview(settings: Sequence[Setting], figure: str) -> Table:
-    ranks = average_ranks_in(settings)
-    columns = [_column(setting.rows, figure, setting) for setting in settings]
+def overview(settings: Sequence[Setting]) -> Table:
+    ranks, ranking = average_ranks_in(settings), settings[0].ranking
+    columns = [_column(setting.rows, ranking.figure, setting) for setting in settings]
     for column, setting in zip(columns, settings, strict=True):
         for row in setting.rows:
             cell = column.get(row.label, Cell())
@@ -56,7 +57,7 @@ def overview(settings: Sequence[Setting], figure: str) -> Table:
     else:
         header, sides, lines = ["Method", *names], methods, list(map(list, zip(*grid, strict=True)))
     return Table(
-        f"{MEASURES[figure].title} in each setting",
+        f"{ranking.measure.title} in each setting",
         "Mean ± standard deviation over seeds. A method has an average rank if it ran in every "
         f"setting; Local and Centralized are baselines and have none.{_tests(settings)}"
         + _departures([row for setting in settings for row in setting.rows]),
@@ -65,9 +66,17 @@ def overview(settings: Sequence[Setting], figure: str) -> Table:
     )
 
 
-def details(setting: Setting, metric: str) -> list[Table]:
-    classifies = metric.endswith("accuracy")
-    figures = {k: v for k, v in QUALITY.items() if not (classifies and k.endswith("loss"))}
+def details(setting: Setting) -> list[Table]:
+    ranking, (followed, *others) = setting.ranking, setting.metrics
+    figures = [f"{kind}_{followed}" for kind in MODELS]
+    figures += ["fairness_std", "worst_tenth", f"newcomer_{followed}"]
+    figures += [f"{kind}_{name}" for name in others for kind in (*MODELS, "newcomer")]
+    figures = [ranking.figure] * (ranking.figure not in figures) + [*figures, "epsilon"]
+    alone = not others and ranking.name == followed
+    percents = [name for name in setting.metrics if ranking.measures[f"global_{name}"].sign]
+    units = f", {'' if alone else ' and '.join(percents) + ' '}in percent" * bool(percents)
+    order = ", lowest first" * (ranking.measure.better < 0)
+    fairness = f" Fairness and the worst tenth are those of {followed}." * (not alone)
     failed = any(row.failures for row in setting.rows)
     places = Counter(row.rank for row in setting.rows)
     counts: dict[str, Callable[[Row], object]] = {
@@ -75,18 +84,18 @@ def details(setting: Setting, metric: str) -> list[Table]:
         **({"Failed": lambda row: len(row.failures)} if failed else {}),
         "Rank": lambda row: f"{'=' if places[row.rank] > 1 else ''}{row.rank}" if row.rank else "",
     }
-    costs = {k: v for k, v in COST.items() if k != "server_flops" or _is_spent(k, setting)}
+    costs = [key for key in COST if key != "server_flops" or _is_spent(key, setting)]
     tables = [
         _table(
-            "Accuracy" if classifies else "Loss",
-            f"Mean ± standard deviation over seeds{', in percent' * classifies}. Ranked by "
-            f"{MEASURES[metric].title.lower()}; the seeds tell no two methods of one rank "
-            f"apart.{' Failed seeds are in no mean.' if failed else ''}{_tests([setting])}",
+            followed.capitalize() if alone else "Scores",
+            f"Mean ± standard deviation over seeds{units}. Ranked by {ranking.measure.phrase}"
+            f"{order}; the seeds tell no two methods of one rank apart.{fairness}"
+            f"{' Failed seeds are in no mean.' if failed else ''}{_tests([setting])}",
             setting,
-            figures | (COUNTS if _is_spent("clients_without_test", setting) else {}),
+            [*figures, *(key for key in COUNTS if _is_spent(key, setting))],
             counts,
         ),
-        *_differences(setting, metric),
+        *_differences(setting),
         _table(
             "Cost",
             "What the clients compute, receive and send, with any training of their own models "
@@ -96,13 +105,20 @@ def details(setting: Setting, metric: str) -> list[Table]:
         ),
     ]
     if setting.target is not None:
-        title = f"Cost to reach {setting.target:g}% {CURVES[setting.curve].lower()}"
-        note = "Up to the first tested round at or above the target."
-        if setting.curve == "accuracy" and metric == "personalized_accuracy":
+        measure = curve_measure(setting, setting.curve)
+        title = f"Cost to reach {setting.target:g}{measure.sign} {measure.phrase}"
+        side = "above" if measure.better > 0 else "below"
+        note = f"Up to the first tested round at or {side} the target."
+        if setting.curve.startswith("global") and ranking.kind == "personalized":
             note += " To follow personal models instead, run with eval.personal_every=1."
         tables.append(_table(title, note, setting, TO_TARGET))
-    tables += _by_client(setting, "accuracy" if classifies else "loss")
-    return tables + ([_searches(setting)] if setting.searches else [])
+    return tables + _by_client(setting) + _searches(setting)
+
+
+def curve_measure(setting: Setting, figure: str) -> Measure:
+    measure = setting.ranking.measures[figure]
+    when = " after local training" * figure.startswith("validation")
+    return replace(measure, title=measure.title + when)
 
 
 def number(measure: Measure, mean: float, std: float | None = None) -> list[str]:
@@ -113,11 +129,13 @@ def number(measure: Measure, mean: float, std: float | None = None) -> list[str]
         unit, scale = f" {PREFIXES[power]}{UNITS[measure.unit]}", 1000**power
     if measure.unit == "percent":
         decimals = 2
+    elif measure.unit == "score":
+        decimals = max(3 - math.floor(math.log10(max(abs(mean), std or 0) or 1)), 0)
     elif scale == 1 and mean % 1 == 0 and not std:
         decimals = 0
     else:
         decimals = max(2 - math.floor(math.log10(abs(mean) / scale or 1)), 0)
-    form = f",.{decimals}f" if abs(mean) < 1e9 * scale else ".3g"
+    form = f",.{decimals}f" if abs(mean) < 1e9 * scale and decimals < 10 else ".3g"
     texts = [format(value / scale, form) for value in (mean, std) if value is not None]
     return [*texts[:-1], texts[-1] + unit]
 
@@ -126,10 +144,11 @@ def _table(
     title: str,
     note: str,
     setting: Setting,
-    figures: Mapping[str, Measure],
+    figures: Iterable[str],
     extras: Mapping[str, Callable[[Row], object]] | None = None,
 ) -> Table:
-    columns = {own.title: _column(setting.rows, key, setting) for key, own in figures.items()}
+    measures = setting.ranking.measures
+    columns = {measures[key].title: _column(setting.rows, key, setting) for key in figures}
     columns = {name: column for name, column in columns.items() if column}
     rows = [
         [
@@ -144,8 +163,8 @@ def _table(
     return Table(title, note, ["Method", *(extras or {}), *columns], rows)
 
 
-def _differences(setting: Setting, metric: str) -> list[Table]:
-    measure, rows = MEASURES[metric], []
+def _differences(setting: Setting) -> list[Table]:
+    measure, rows = setting.ranking.measure, []
 
     def signed(value: float) -> str:
         return ("+" if value > 0 else "") + number(measure, value)[0]
@@ -159,6 +178,7 @@ def _differences(setting: Setting, metric: str) -> list[Table]:
         return []
     title = f"{measure.title} against {setting.reference.label}"
     note = "The mean difference under equal seeds, with its paired 95% t interval."
+    note += " Lower is better." * (measure.better < 0)
     header = ["Method", "Pairs", "Difference", "95% interval"]
     return [Table(title, note + _departures(setting.rows), header, rows)]
 
@@ -183,7 +203,7 @@ def _departures(rows: Sequence[Row]) -> str:
 
 def _column(rows: Sequence[Row], figure: str, setting: Setting) -> dict[str, Cell]:
     """By row. The best federated method is marked, where there is a contest."""
-    measure, cells = MEASURES[figure], {}
+    measure, cells = setting.ranking.measures[figure], {}
     spreads = {row.label: spread for row in rows if (spread := row.spread(figure))}
     rivals = {r.label for r in rows if r.label in spreads and not (r.baseline or r.failures)}
     shown = {label: number(measure, spread.mean)[0] for label, spread in spreads.items()}
@@ -191,10 +211,10 @@ def _column(rows: Sequence[Row], figure: str, setting: Setting) -> dict[str, Cel
     contest = bool(measure.better) and len({shown[label] for label in rivals}) > 1
     for row in rows:
         if spread := spreads.get(row.label):
-            exact = spread.seeds == 1 or (measure.unit != "percent" and not spread.std)
+            exact = spread.seeds == 1 or not (measure.unit in ("percent", "score") or spread.std)
             mean, *std = number(measure, spread.mean, None if exact else spread.std)
             best = contest and row.label in rivals and shown[row.label] == shown[leader]
-            if figure == row.judged_by:
+            if row.judged_by and figure == row.judged_by.figure:
                 best = row.rank == 1 and not row.failures and any((r.rank or 1) > 1 for r in rows)
             cells[row.label] = Cell(mean, "".join(std), best)
         elif figure in ("client_flops", "bytes") and row.figures:
@@ -206,7 +226,7 @@ def _column(rows: Sequence[Row], figure: str, setting: Setting) -> dict[str, Cel
     return cells
 
 
-def _by_client(setting: Setting, score: str) -> list[Table]:
+def _by_client(setting: Setting) -> list[Table]:
     """For a few natural clients, such as hospitals, who are the same in every run."""
     rosters = {tuple((c.name, c.test_size) for c in own.run.clients) for own in setting.entries}
     roster = next(iter(rosters), ())
@@ -217,13 +237,15 @@ def _by_client(setting: Setting, score: str) -> list[Table]:
         or len(roster) > MAX_CLIENTS
     ):
         return []
-    measure = QUALITY[f"personalized_{score}"]
+    score = setting.ranking.metric
+    measure = setting.ranking.measures[f"personalized_{score}"]
 
     def cell(row: Row, place: int) -> Cell:
         scores = [entry.score(entry.run.clients[place], score) for entry in row.entries]
         known = [own for own in scores if own is not None]
         if not 0 < len(known) == len(scores):
-            return Cell()
+            scored = all(score in entry.summary.scored for entry in row.entries)
+            return Cell("undefined" if scores and scored and roster[place][1] else "")
         spread = statistics.pstdev(known) if len(known) > 1 else None
         mean, *std = number(measure, statistics.fmean(known), spread)
         return Cell(mean, "".join(std))
@@ -236,18 +258,17 @@ def _by_client(setting: Setting, score: str) -> list[Table]:
     return [Table(f"Each client's {score}", "Few test examples give a rough figure.", header, rows)]
 
 
-def _searches(setting: Setting) -> Table:
-    rows = []
+def _searches(setting: Setting) -> list[Table]:
+    """One for each figure that has chosen."""
+    tables: dict[str, Table] = {}
     for search in setting.searches:
+        basis = "a recorded figure" if search.figure.startswith(RECORDED) else "validation data"
+        note = f"Values are chosen on {basis}. The other tables hold only the chosen runs."
+        header = ["Method", "Value", "", "Seeds", search.measure.title]
+        table = tables.setdefault(search.figure, Table("Search", note, header, [], labels=3))
         cells = _column(search.candidates, search.figure, setting)
         for row in search.candidates:
             cell, chosen = cells.get(row.label, Cell()), row is search.chosen
             sides = [search.method, row.label, "chosen" * chosen, str(len(row.entries))]
-            rows.append([*map(Cell, sides), Cell(cell.text, cell.spread, chosen)])
-    return Table(
-        "Search",
-        "Values are chosen on validation data. The other tables hold only the chosen runs.",
-        ["Method", "Value", "", "Seeds", MEASURES[setting.searches[0].figure].title],
-        rows,
-        labels=3,
-    )
+            table.rows.append([*map(Cell, sides), Cell(cell.text, cell.spread, chosen)])
+    return list(tables.values())
