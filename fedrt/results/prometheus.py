@@ -110,8 +110,9 @@ class Prometheus(Observer, Collector):
 
 def _scores_in(record: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """A round's scores, each with its kind and its metric."""
-    if isinstance(found := record.get("metrics"), dict):
-        yield from (("global", name, value) for name, value in found.items())
+    for key, kind in (("metrics", "global"), ("validation", "global_validation")):
+        if isinstance(found := record.get(key), dict):
+            yield from ((kind, name, value) for name, value in found.items())
     for key, value in record.items():
         kind, _, name = key.partition("_")
         if name and kind in ("personalized", "validation"):

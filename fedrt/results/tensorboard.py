@@ -9,7 +9,7 @@ from fedrt.base.errors import InputError
 from fedrt.results.observers import Observer
 
 # Here a list has a value for each class. Elsewhere it may have one for each client.
-SCORES = ("metrics/", "personalized_", "validation_")
+SCORES = ("metrics/", "personalized_", "validation_", "validation/")
 
 
 def require_tensorboard() -> None:

@@ -94,13 +94,8 @@ def _of_metrics(setting: Setting, criteria: Criteria) -> Iterator[str]:
             r.label for r in search.candidates if r.entries and not r.by_seed(search.figure)
         ]:
             yield f"{search.method} passed over {some(passed)}: it has no {search.measure.phrase}."
-
-    def misses(entry: Entry) -> bool:
-        """A method without a global model has no such loss either, and misses nothing."""
-        expected = ranking.kind == RECORDED or entry.figures.get(f"{ranking.kind}_loss") is not None
-        return expected and entry.figures.get(ranking.figure) is None
-
-    if unranked := [row.label for row in setting.rows if any(map(misses, row.entries))]:
+    figure = ranking.figure
+    if unranked := [row.label for row in setting.rows if any(e.lacks(figure) for e in row.entries)]:
         yield f"Not ranked, since a seed has no {ranking.measure.phrase}: {some(unranked)}."
 
 

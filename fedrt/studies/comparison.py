@@ -1,6 +1,7 @@
 """Arranges runs as settings, each with a row a method, each over its seeds."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -333,6 +334,6 @@ def _is_off(entry: Entry, key: str) -> bool:
 
 def _label(entry: Entry, keys: Sequence[str]) -> str:
     return ", ".join(
-        assignment(key.removeprefix("algorithm.") if key != "algorithm.name" else key, value)
+        assignment(re.sub(r"^(algorithm|stop)\.(?!name$)", "", key), value)
         for key, value in ((key, entry.config[key]) for key in keys if key in entry.config)
     )

@@ -221,6 +221,17 @@ class Entry:
             "seconds_per_round": metrics.mean(r.training_seconds for r in rounds if r.seconds),
         }
 
+    def lacks(self, figure: str) -> str | None:
+        """In a word, if it should have it. A method without a global model lacks no such score."""
+        kind, _, name = figure.partition("_")
+        if self.figures.get(figure) is not None:
+            return None
+        if kind == RECORDED:
+            return "not recorded"
+        if self.figures.get(f"{kind}_loss") is None:
+            return None
+        return "undefined" if name in self.summary.scored else "not scored"
+
     def fairness(self, name: str, better: int) -> Figures:
         own = metrics.fairness(self.scores(name), higher=better > 0)
         worst = own["fairness"] and own["fairness"]["worst_tenth"]

@@ -53,7 +53,9 @@ class Point:
 
     def digest(self, without: tuple[str, ...] = ()) -> str:
         kept = {key: value for key, value in self.settings.items() if not under(key, without)}
-        # Stored runs are named by the keys of format 1. A user's method may still have such a key.
+        # Stored runs are named in the words of format 1, unless a user's method has taken one.
+        if kept.get("loss") == "auto":
+            kept["loss"] = "cross_entropy"
         for former, key in RENAMED.items():
             if key in kept and former not in flatten(self.config.model_dump(mode="json")):
                 kept[former] = kept.pop(key)
@@ -91,6 +93,21 @@ def plan(grid: Grid, folder: Path) -> Plan:
     points = _without_untuned(list(distinct.values()))
     apart = {need.key for need in needs if grid.benchmark} | _differing(points)
     return Plan(points, shared, sorted(apart))
+
+
+def _telling_apart(settings: Layer, varying: set[str]) -> Layer:
+    """Without the settings that only spell out what holds anyway, or change nothing learnt."""
+    kept = comparable(settings)
+    if "task.recode" in varying & settings.keys():
+        kept["task.recode"] = settings["task.recode"]
+    if any(under(key, ("stop", "keep")) for key in kept):
+        # Here the metrics do change it, since the first of them picks the round.
+        kept["stop.metric"] = kept.get("stop.metric") or settings.get("eval.metrics") or "loss"
+    usual = {"task.name": "auto", "stop.metric": "loss"}
+    # A section's name is listed once any of its options is set, and the metrics must not do that.
+    if [key for key in kept if under(key, ("eval",))] == ["eval.name"]:
+        usual["eval.name"] = "current"
+    return {key: value for key, value in kept.items() if (key, value) not in usual.items()}
 
 
 def _without_untuned(points: list[Point]) -> list[Point]:
@@ -188,18 +205,13 @@ class _Planner:
             for key, value in flatten(config.model_dump(mode="json", exclude_defaults=True)).items()
             if key in self.varying or not under(key, OPERATIONAL)
         }
-        recoded = {k: v for k, v in settings.items() if k == "task.recode" and k in self.varying}
-        settings = recoded | {
-            key: value
-            for key, value in comparable(settings).items()
-            if not (key in ("loss", "task.name") and value == "auto")
-        }
         # A stored run's name must mean the same after a default has changed.
         whole = flatten(config.model_dump(mode="json"))
         for key, former in first_defaults(whole).items():
             settings[key] = whole[key]
             if whole[key] == former:
                 del settings[key]
+        settings = _telling_apart(settings, self.varying)
         method = choices.pop("algorithm", None) or _text(config.algorithm.name)
         choices = {"algorithm": method} | {k: v for k, v in choices.items() if k != "seed"}
         return Point(layers, config, settings, choices | {"seed": str(config.seed)}, needs)

@@ -111,6 +111,7 @@ class Summary(Stored):
     task: str | None = None
     fairness_metric: str = "loss"
     """The task's own first metric."""
+    keep: str = "last"
     best_round: Count | None = None
     epsilon: float | None = None
     parameters: Count | None = None
@@ -157,7 +158,8 @@ class Run:
     @cached_property
     def kept_rounds(self) -> list[Round]:
         """Those that led to its final model."""
-        return self.rounds[: self.summary and self.summary.best_round]
+        summary = self.summary
+        return self.rounds[: summary.best_round if summary and summary.keep == "best" else None]
 
 
 def keeps_secret(config: Layer) -> bool:

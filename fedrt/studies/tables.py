@@ -217,6 +217,8 @@ def _column(rows: Sequence[Row], figure: str, setting: Setting) -> dict[str, Cel
             if row.judged_by and figure == row.judged_by.figure:
                 best = row.rank == 1 and not row.failures and any((r.rank or 1) > 1 for r in rows)
             cells[row.label] = Cell(mean, "".join(std), best)
+        elif gaps := [gap for entry in row.entries if (gap := entry.lacks(figure))]:
+            cells[row.label] = Cell(gaps[0])
         elif figure in ("client_flops", "bytes") and row.figures:
             cells[row.label] = Cell("withheld" if keeps_secret(row.config) else "unknown")
         elif figure == "rounds_to_target" and any(e.curve(setting.curve) for e in row.entries):

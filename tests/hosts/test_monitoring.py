@@ -69,6 +69,21 @@ def test_counters_add_up_and_nothing_unmeasured_reads_as_zero():
     }
 
 
+def test_every_metric_is_served_while_it_is_defined():
+    scores = {"auc": 0.75, "recall": 0.5, "per_class_accuracy": [None, 40.0]}
+    with contextlib.closing(Prometheus("127.0.0.1", 0, rounds=9)) as exporter:
+        exporter.round({"metrics": scores, "personalized_auc": 0.25})
+        exporter.round({"metrics": scores | {"recall": None}})
+        exporter.round({})
+        found = scrape(exporter.url)
+    assert found == {
+        "fedrt_planned_rounds": 9,
+        "fedrt_score global auc": 0.75,
+        "fedrt_score 1 global per_class_accuracy": 40,
+        "fedrt_score personalized auc": 0.25,
+    }
+
+
 def test_a_run_serves_each_round_and_frees_its_port(host):
     port, seen = free_port(), []
     url = f"http://127.0.0.1:{port}/metrics"
@@ -134,6 +149,7 @@ def test_tensorboard_has_one_point_a_round_across_a_resume(host):
     events = reader.EventAccumulator(str(host / "run" / "tensorboard")).Reload()
     for tag, expected in {
         "accuracy": [record["accuracy"] for record in rounds],
+        "metrics/accuracy": [record["accuracy"] for record in rounds],
         "seconds/total": [record["seconds"]["total"] for record in rounds],
         "clients": [4] * ROUNDS,
     }.items():
