@@ -73,6 +73,11 @@ def _of_metrics(setting: Setting, criteria: Criteria) -> Iterator[str]:
             yield f"The runs have different functions that are called {name}."
         if name not in criteria.metrics:
             continue
+        if late := [label for label, own in rows.items() if any(_is_late(e, name) for e in own)]:
+            yield (
+                f"Runs of {some(late)} got {name} on a resume. Earlier rounds are missing from its "
+                "curve, its costs to a target and its mean over the last rounds."
+            )
         leads = any(name == next(iter(entry.summary.scored)) for entry in scored)
         if leads and not (criteria.metrics[name].better or criteria.ranks.name):
             yield (
@@ -97,6 +102,11 @@ def _of_metrics(setting: Setting, criteria: Criteria) -> Iterator[str]:
     figure = ranking.figure
     if unranked := [row.label for row in setting.rows if any(e.lacks(figure) for e in row.entries)]:
         yield f"Not ranked, since a seed has no {ranking.measure.phrase}: {some(unranked)}."
+
+
+def _is_late(entry: Entry, name: str) -> bool:
+    tested = (own.figures for own in entry.run.rounds if own.figures["global_loss"] is not None)
+    return name in entry.summary.scored and any(f"global_{name}" not in own for own in tested)
 
 
 def _undefined(entry: Entry, prefix: str, name: str) -> int:

@@ -69,7 +69,7 @@ def _check_figures(job: Job, select: list[str], selector: str | None, metric: st
     scored = {name: Scored(**own) for name, own in described.items()}
     if metric:
         parse("metric", metric, scored, None)
-    recorded = selector and parse("select", selector, scored, None).kind == RECORDED
+    recorded = selector and parse("select", selector, scored, None, select).kind == RECORDED
     if select and job.config.keeps_secret:
         raise InputError(
             "select chooses by the clients' scores, which privacy does not cover. "

@@ -23,9 +23,16 @@ class Asked(NamedTuple):
 
 
 def parse(
-    option: str, word: str, metrics: Mapping[str, Scored], recorded: Collection[str] | None
+    option: str,
+    word: str,
+    metrics: Mapping[str, Scored],
+    recorded: Collection[str] | None,
+    keys: Collection[str] = (),
 ) -> Asked:
-    """Before the runs, `recorded` is None, and a direction marks a name that they may record."""
+    """Before the runs, `recorded` is None, and a direction marks a name that they may record.
+
+    `keys` are the settings that the word might have meant instead.
+    """
     way, text = re.findall(r"^(?:(min|max):)?(.*)", word.strip(), re.IGNORECASE | re.DOTALL)[0]
     recorded = [text] * bool(way) if recorded is None else recorded
     plain = {name: Asked(RECORDED, name) for name in recorded}
@@ -35,9 +42,11 @@ def parse(
     spellings["test_loss"] = Asked("global", "loss")
     if not (asked := spellings.get(text) or spellings.get(text.lower())) or (way and not asked[1]):
         names = plain.keys() - (MODELS if option == "select" else ())
+        found = unknown("key to select", word, keys) if keys else unknown("metric", word, names)
+        others = f" Or name one of {', '.join(sorted(names))}." * bool(keys)
         raise InputError(
-            f"{unknown('metric' if option == 'metric' else 'key or metric', word, names)} A metric "
-            "must be in the runs' eval.metrics, and a recorded figure needs min: or max: before it."
+            f"{found}{others} A metric must be in the runs' "
+            "eval.metrics, and a recorded figure needs min: or max: before it."
         )
     if option == "select" and asked.kind not in ("", "validation", RECORDED):
         raise InputError(

@@ -24,6 +24,8 @@ CONDITIONS = (
 METHODS_OWN = ("algorithm", "finetune", "local.lr", "eval.name", "personal_init", "stop")
 # The first changes nothing that is learnt. Where the second does, the data's digest shows it.
 IMMATERIAL = ("eval.metrics", "task.recode")
+# One value of these is a list.
+LISTS = ("eval.metrics", "local.betas", "data.positive")
 
 BASELINES = ("local", "centralized")
 _SPELLINGS = (

@@ -16,7 +16,7 @@ from fedrt.studies import audit, formats, tables
 from fedrt.studies.comparison import Comparison, average_ranks_in, compare
 from fedrt.studies.figures import Entry
 from fedrt.studies.formats import MARK, Section
-from fedrt.studies.keys import counted
+from fedrt.studies.keys import LISTS, counted, show
 from fedrt.studies.manifest import Manifest, remembered
 from fedrt.studies.rows import Row, Setting
 from fedrt.studies.runs import Run, find_runs, keeps_secret, read_run
@@ -118,7 +118,7 @@ class Report:
                 for key in setting.ranking.measures
                 if (own := row.figures.get(entry))
             }
-            | entry.config
+            | {key: show(own) if key in LISTS else own for key, own in entry.config.items()}
             for names, setting, row, entry in self._entries()
         ]
 

@@ -23,7 +23,7 @@ from fedrt.studies.checking import check
 from fedrt.studies.division import Demand, Lane, divide
 from fedrt.studies.figures import Measure
 from fedrt.studies.grid import Grid
-from fedrt.studies.keys import assignment, counted, is_tunable, method_title, printable
+from fedrt.studies.keys import LISTS, assignment, counted, is_tunable, method_title, printable
 from fedrt.studies.lanes import Ending, Order, one_by_one, side_by_side
 from fedrt.studies.manifest import Manifest
 from fedrt.studies.plan import Point, plan
@@ -38,8 +38,6 @@ MAX_LISTED = 60
 LONGEST_NAME = 100
 # Its holder may be waiting out the leases of many shards that were killed.
 MANIFEST_SECONDS = 3600
-# From Python, one plain list is the value of these, and only a list of lists is an axis.
-LISTS = ("eval.metrics", "local.betas", "data.positive")
 WITHHELD = "A private run's cause may name clients, so only its output has it."
 
 
@@ -335,6 +333,7 @@ def _outcome(run: Run, searching: bool) -> str:
 
 
 def _axis(key: str, value: Any) -> list[Any]:
+    """A list is an axis, unless the key can take nothing else. Then a list of lists is."""
     if not isinstance(value, list | range):
         return [value]
     whole = key.lower() in LISTS and not any(isinstance(own, list | tuple) for own in value)

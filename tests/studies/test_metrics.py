@@ -226,7 +226,8 @@ def test_a_sweep_says_which_metric_a_stored_run_lacks(runs):
         check(points, [], force=False)
     fedrt.resume(*points, quiet=True, eval={"metrics": ["f1", "accuracy"]})
     assert check(points, [], force=False) == ({}, {})
-    assert table(runs, "ranked_by") == [("FedAvg", "global_f1")]
+    assert table(runs, "ranked_by", metric="personalized") == [("FedAvg", "personalized_f1")]
+    assert "FedAvg got f1 on a resume" in warnings(runs)
 
 
 def test_a_private_run_shows_only_the_global_models_scores_on_a_public_test_set():
