@@ -58,13 +58,15 @@ def rescoring(run: Run, metrics: Iterable[str]) -> str:
 
 def _of_metrics(setting: Setting, criteria: Criteria) -> Iterator[str]:
     """Where a score is missing or partial, since a mean does not show that."""
-    ranking, tried = setting.ranking, [row for own in setting.searches for row in own.candidates]
+    ranking, splits = setting.ranking, {"test": ""}
+    if setting.searches or ranking.kind == "validation":
+        splits["validation"] = "validation_"
     rows = {row.label: row.entries for row in setting.rows}
     for search in setting.searches:
         rows[search.method] = [entry for row in search.candidates for entry in row.entries]
     scored = [entry for entries in rows.values() for entry in entries if entry.summary.scored]
     given = list(dict.fromkeys(w for e in scored for w in e.run.config.get("eval.metrics") or ()))
-    for name in dict.fromkeys([*setting.metrics, *(n for e in scored for n in e.summary.scored)]):
+    for name in dict.fromkeys([ranking.metric, *(n for e in scored for n in e.summary.scored)]):
         if lacking := [entry for entry in scored if name not in entry.summary.scored]:
             labels = [label for label, entries in rows.items() if {*entries} & {*lacking}]
             remedy = rescoring(lacking[0].run, given or [name])
@@ -84,20 +86,19 @@ def _of_metrics(setting: Setting, criteria: Criteria) -> Iterator[str]:
                 f"Nothing says whether a high or a low {name} is better. To rank by it, add "
                 f"metric=max:{name} or metric=min:{name}."
             )
-        for rows_of, prefix in (("test", ""), ("validation", "validation_"))[: 1 + bool(tried)]:
+        for split, prefix in splits.items():
             gaps = {
                 label: max((_undefined(entry, prefix, name) for entry in entries), default=0)
                 for label, entries in rows.items()
             }
             if counts := [f"{n:,} under {label}" for label, n in gaps.items() if n]:
                 yield (
-                    f"{name} is undefined on some clients' {rows_of} data, and means leave them "
+                    f"{name} is undefined on some clients' {split} data, and means leave them "
                     f"out: up to {some(counts)}."
                 )
     for search in setting.searches:
-        if passed := [
-            r.label for r in search.candidates if r.entries and not r.by_seed(search.figure)
-        ]:
+        ran = [row for row in search.candidates if row.entries]
+        if passed := [row.label for row in ran if not row.by_seed(search.figure)]:
             yield f"{search.method} passed over {some(passed)}: it has no {search.measure.phrase}."
     figure = ranking.figure
     if unranked := [row.label for row in setting.rows if any(e.lacks(figure) for e in row.entries)]:

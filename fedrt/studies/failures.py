@@ -1,5 +1,7 @@
 """Tells a seed that diverged, or collapsed to chance, from one that learned."""
 
+import math
+
 from fedrt.results.metrics import ALWAYS, mean
 from fedrt.studies.figures import Entry
 from fedrt.studies.runs import Client, Scored
@@ -50,7 +52,8 @@ def _global_failure(entry: Entry, name: str | None) -> str | None:
 
 def _personal_failure(entry: Entry, name: str | None) -> str | None:
     tested = [client for client in entry.members if client.test_size]
-    if 0 < len(entry.scores("loss")) < len(tested):
+    all_evaluated = entry.config["clients"] <= entry.config.get("eval.clients", math.inf)
+    if all_evaluated and 0 < len(entry.scores("loss")) < len(tested):
         return f"{DIVERGED} to a loss that is not finite"
     value, loss = (entry.figures.get(f"personalized_{own}") for own in (name, "loss"))
     constants = mean(client.scores.get("chance_loss") for client in tested)
