@@ -175,8 +175,9 @@ def test_reports_and_dashboards_show_nothing_of_the_clients(train, capsys):
     settings = SMALL | {"devices": "phones", "eval.personal_every": 1, "finetune.epochs": 1}
     result = train(metrics={"port": port}, on_round=scrape, quiet=False, **settings)
     series = {line.split()[0] for line in scrapes[-1].splitlines() if line[0] != "#"}
+    score = 'score{kind="global",metric="accuracy"}'
     assert series == {
-        f"fedrt_{n}" for n in ("planned_rounds", "round", "test_loss", "accuracy_ratio")
+        f"fedrt_{n}" for n in ("planned_rounds", "round", "test_loss", "accuracy_ratio", score)
     }
     printed = capsys.readouterr().out
     assert not any(word in printed for word in ("loss", "down", "personalized", "simulated"))
