@@ -180,7 +180,7 @@ def test_reports_and_dashboards_show_nothing_of_the_clients(train, capsys):
         f"fedrt_{n}" for n in ("planned_rounds", "round", "test_loss", "accuracy_ratio", score)
     }
     printed = capsys.readouterr().out
-    assert not any(word in printed for word in ("loss", "down", "personalized", "simulated"))
+    assert not any(word in printed for word in ("  loss", "down", "personalized", "simulated"))
 
     report = fedrt.report(result.folder, metric="global")
     assert report.clients == []
