@@ -18,10 +18,17 @@ from fedrt.base.toml import Layer, flatten
 from fedrt.launcher.api import as_layer
 from fedrt.launcher.configure import CHOOSERS, configure, method_settings
 from fedrt.launcher.settings import OPERATIONAL, read_source, under
-from fedrt.results.versions import first_defaults
+from fedrt.results.versions import RENAMED, first_defaults
 from fedrt.runtime.config import Config
 from fedrt.studies.grid import MAX_RUNS, Grid
-from fedrt.studies.keys import assignment, method_title, printable, shapes_experiment, show
+from fedrt.studies.keys import (
+    assignment,
+    comparable,
+    method_title,
+    printable,
+    shapes_experiment,
+    show,
+)
 from fedrt.studies.sharing import Need, agree, needs_among
 
 TUNED = "+ft"
@@ -46,6 +53,12 @@ class Point:
 
     def digest(self, without: tuple[str, ...] = ()) -> str:
         kept = {key: value for key, value in self.settings.items() if not under(key, without)}
+        # Stored runs are named in the words of format 1, unless a user's method has taken one.
+        if kept.get("loss") == "auto":
+            kept["loss"] = "cross_entropy"
+        for former, key in RENAMED.items():
+            if key in kept and former not in flatten(self.config.model_dump(mode="json")):
+                kept[former] = kept.pop(key)
         return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]
 
 
@@ -71,10 +84,30 @@ def plan(grid: Grid, folder: Path) -> Plan:
     distinct: dict[str, Point] = {}
     for draft in drafts:
         point = planner.point(*draft, shared)
-        distinct.setdefault(point.digest(), point)
+        twin = distinct.setdefault(point.digest(), point)
+        if twin.choices.get("eval.metrics") != point.choices.get("eval.metrics"):
+            raise InputError(
+                "eval.metrics is no axis, since one run is scored by all of them. "
+                "Give it one list, as in eval.metrics=[auc,f1]."
+            )
     points = _without_untuned(list(distinct.values()))
     apart = {need.key for need in needs if grid.benchmark} | _differing(points)
     return Plan(points, shared, sorted(apart))
+
+
+def _telling_apart(settings: Layer, varying: set[str]) -> Layer:
+    """Without the settings that only spell out what holds anyway, or change nothing learnt."""
+    kept = comparable(settings)
+    if "task.recode" in varying & settings.keys():
+        kept["task.recode"] = settings["task.recode"]
+    if any(under(key, ("stop", "keep")) for key in kept):
+        # Here the metrics do change it, since the first of them picks the round.
+        kept["stop.metric"] = kept.get("stop.metric") or settings.get("eval.metrics") or "loss"
+    usual = {"task.name": "auto", "stop.metric": "loss"}
+    # A section's name is listed once any of its options is set, and the metrics must not do that.
+    if [key for key in kept if under(key, ("eval",))] == ["eval.name"]:
+        usual["eval.name"] = "current"
+    return {key: value for key, value in kept.items() if (key, value) not in usual.items()}
 
 
 def _without_untuned(points: list[Point]) -> list[Point]:
@@ -178,6 +211,7 @@ class _Planner:
             settings[key] = whole[key]
             if whole[key] == former:
                 del settings[key]
+        settings = _telling_apart(settings, self.varying)
         method = choices.pop("algorithm", None) or _text(config.algorithm.name)
         choices = {"algorithm": method} | {k: v for k, v in choices.items() if k != "seed"}
         return Point(layers, config, settings, choices | {"seed": str(config.seed)}, needs)
@@ -239,7 +273,7 @@ def _has(part: str, name: Any, option: str) -> bool:
 
 
 def _text(value: Any) -> str:
-    plain = value is None or isinstance(value, str | int | float | list)
+    plain = value is None or isinstance(value, str | int | float | list | tuple)
     text = str(value) if plain or hasattr(value, "__fspath__") else spell(value)
     return text.rpartition(":")[2] if ".py:" in text or text.startswith("<python>:") else text
 
