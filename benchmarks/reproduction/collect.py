@@ -67,7 +67,7 @@ def _record(entry: Entry, table: str) -> Record:
         return record
     record |= {figure: entry.figures[figure] for figure in ACCURACIES}
     if table == "metric":
-        record["last_rounds"] = list(entry.curve("accuracy").values())[-10:] or None
+        record["last_rounds"] = list(entry.curve("global_accuracy").values())[-10:] or None
         record["partial_test"] = _partial_test(entry)
     if table == "main" and (curve := list(entry.curve("validation_accuracy").values())):
         record["rounds_to_settle"] = next(

@@ -101,7 +101,8 @@ def _of_commonest(labels: Array, *entropies: str) -> dict[str, float]:
     counts = np.bincount(labels.reshape(-1).astype(np.int64))
     shares = counts[counts > 0] / len(labels)
     entropy = abs(float(shares @ np.log(shares)))
-    return {"accuracy": 100 * int(counts.max()) / len(labels)} | dict.fromkeys(entropies, entropy)
+    scores = {"accuracy": 100 * int(counts.max()) / len(labels), "auc": 0.5}
+    return scores | dict.fromkeys(entropies, entropy)
 
 
 class YesOrNo(Categorical):
@@ -166,7 +167,7 @@ class Binary(YesOrNo):
         return margins, targets.flatten().long()
 
     def chance(self, targets: Array, rows: Array) -> dict[str, float]:
-        return _of_commonest(targets[rows], *self.built_in_losses) | {"auc": 0.5}
+        return _of_commonest(targets[rows], *self.built_in_losses)
 
 
 class Multilabel(YesOrNo):
