@@ -5,8 +5,6 @@
 A round is `local.epochs` epochs. No device takes part, so there is no payload.
 """
 
-import math
-
 from pydantic import Field, PositiveInt
 
 from fedrt import Algorithm, Federation
@@ -16,11 +14,10 @@ class Centralized(Algorithm):
     """One model, trained on the pooled data."""
 
     patience: PositiveInt | None = Field(None, exclude=True)
-    """The former spelling of `stop.patience`."""
+    """Sets `stop.patience`."""
 
     def setup(self, fed: Federation) -> None:
-        # Nothing reads the last two, but stored runs' `state_sha256` covers them.
-        fed.state.update(progress=None, best=math.inf, waited=0)
+        fed.state["progress"] = None
 
     def server(self, fed: Federation) -> None:
         trained = fed.run(fed.pooled.train(fed.model, resume=fed.state["progress"]))

@@ -87,7 +87,7 @@ def migrate_scores(scores: dict[str, Any] | float | None) -> dict[str, Any]:
 
 def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
     """What an older run did not record is unknown."""
-    if summary["format_version"] != 1:
+    if "scored" in summary:
         return summary
     lacking = ["personalization", "finetuning", "split_sha256", "model_code"]
     lacking += ["chance_accuracy", "chance_loss", "repeatable", "nondeterministic_operators"]

@@ -86,8 +86,7 @@ class Evaluator:
         if not (test and self._serves_global_model(clients)):
             return self._ask(ASSESS, clients)[1]
         with self._evaluating():
-            rows = self.job.partition.rows
-            shared = {c: of_test(self.judge.verdict(test, rows(c, "test"))) for c in clients}
+            shared = dict(zip(clients, self._shares(test, clients), strict=True))
         if not self.config.finetune.epochs:
             return shared
         tuned = self._ask(ASSESS_TUNED, clients)[1]
@@ -96,6 +95,15 @@ class Evaluator:
     def export(self, client: int) -> Personal:
         model: Personal = self._ask(EXPORT, [client])[0]["model"][client]
         return model
+
+    def _shares(self, test: Tally, clients: list[int]) -> Iterator[Scores]:
+        """Clients often have one test set, which is then scored once."""
+        scored, scores = None, Scores()
+        for client in clients:
+            rows = self.job.partition.rows(client, "test")
+            if scored is None or not np.array_equal(rows, scored):
+                scored, scores = rows, of_test(self.judge.verdict(test, rows))
+            yield dict(scores)
 
     def _tally(self, kind: str, model: Weights, size: int) -> Tally:
         """Each worker takes a share of the rows."""
