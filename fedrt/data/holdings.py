@@ -18,7 +18,7 @@ from fedrt.data.raw import Array
 
 HELD_OUT = ("test", "validation", "valid", "val", "dev")
 """In the order in which they serve as the test set."""
-_CLIENT_WORDS = ("client", "partition", "cid", "node", "site", "user")
+_CLIENT_NAMES = ("client", "client_id", "cid", "partition", "partition_id", "node_id")
 _PATH_WORDS = ("path", "root", "dir", "folder", "file")
 _FEW = 20
 FORMS = (
@@ -75,15 +75,17 @@ def made(found: Any, path: str | None, clients: int | None, place: str) -> Any:
         if path:
             raise InputError(f"{place} is no function, so it cannot be given data.path.")
         return found
-    if path:
-        return found(path)
     parameters = inspect.signature(found).parameters.values()
     needed = [p.name for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
-    if not needed:
-        return found()
-    is_client = any(word in needed[0].lower() for word in _CLIENT_WORDS)
-    if not is_client and any(word in needed[0].lower() for word in _PATH_WORDS):
+    first = "".join(needed[:1]).lower()
+    if any(word in first for word in _PATH_WORDS) and not path:
         raise InputError(f"{place} needs '{needed[0]}'. Set data.path, which it is given.")
+    if path and first in _CLIENT_NAMES:
+        raise InputError(
+            f"{place} takes a client's number, so it cannot be given data.path. Remove that."
+        )
+    if path or not needed:
+        return found(path) if path else found()
     counted = len(needed) == 2 and needed[1].lower().startswith(("num_", "n_", "clients", "total"))
     if clients is None or len(needed) > 1 + counted:
         raise InputError(

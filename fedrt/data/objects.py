@@ -90,8 +90,10 @@ class _Opening:
 
     def _names_inputs(self, arrays: Mapping[str, Any]) -> bool:
         """As a tokenizer's output does."""
-        has_label = not {self.source.label, *fields.LABELS}.isdisjoint(arrays)
-        taken = {*self.forward().names} & {*arrays} if has_label else set()
+        labels = {self.source.label, *fields.LABELS}
+        if labels.isdisjoint(arrays):
+            return False
+        taken = set(self.forward().names).intersection(arrays) - labels
         return len(taken) > 1 or bool(taken - {*npz.INPUTS})
 
     def _filled(self, parts: list[Part], notes: list[str]) -> list[Part]:
