@@ -197,13 +197,19 @@ def _in_a_row(example: Any, forward: Forward, place: str, batched: bool) -> Fiel
     count, inputs = len(example), forward.required
     if count == 2:
         return Fields(((0,),), (1,))
-    # An optional argument is an input if the example has too many fields otherwise.
-    while inputs < min(count - 1, forward.most) and (
-        inputs < count - 2 or _is_a_mask(forward, inputs)
-    ):
-        inputs += 1
-    last = example[-1][0] if batched else example[-1]
-    if count == inputs + 2 and inputs < forward.most and not _may_be_a_client(last):
+    # An optional argument is an input if the fields are too many otherwise, or look like it.
+    one = [own[0] for own in example] if batched else example
+    while inputs < min(count - 1, forward.most):
+        name = "".join(forward.names[inputs : inputs + 1]).lower()
+        is_mask = "mask" in name and plain(one[inputs]).size > 1
+        is_input = is_mask or ("len" in name and batched) or not _may_be_a_client(one[-1])
+        if inputs == count - 2 and not is_input:
+            if "len" in name:
+                raise InputError(
+                    f"Field {inputs + 1} of the examples of {place} could be the label or the "
+                    f"model's '{name}'. {_SPELLED_OUT}"
+                )
+            break
         inputs += 1
     if count - inputs not in (1, 2):
         raise InputError(
@@ -222,11 +228,6 @@ def _in_a_row(example: Any, forward: Forward, place: str, batched: bool) -> Fiel
     return Fields(
         paths, (inputs,), (count - 1,) if owned else None, False, notes * (forward.most > 1)
     )
-
-
-def _is_a_mask(forward: Forward, index: int) -> bool:
-    name = "".join(forward.names[index : index + 1]).lower()
-    return "mask" in name or "len" in name
 
 
 def _may_be_a_client(value: Any) -> bool:

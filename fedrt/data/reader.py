@@ -14,6 +14,7 @@ from fedrt.base.errors import InputError
 from fedrt.base.inputs import each_input
 from fedrt.base.references import describe
 from fedrt.data import fields
+from fedrt.data.belongings import reopen_when_forked
 from fedrt.data.fields import Fields, Forward, at, plain
 from fedrt.data.generators import Generators
 from fedrt.data.holdings import Part
@@ -53,6 +54,7 @@ class Reader:
         self._collated_keys: list[str] | None = None
         spread = np.linspace(0, len(self) - 1, PROBED).astype(np.int64)
         self.probed: list[int] = np.unique(spread).tolist()
+        reopen_when_forked(self)
 
     def __len__(self) -> int:
         return self.ends[-1]

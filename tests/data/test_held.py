@@ -163,9 +163,12 @@ def test_a_collator_that_sorts_is_refused():
 def test_the_third_field_is_a_client_unless_the_model_needs_it():
     rows = list(zip(X, Y, torch.arange(24) // 12, strict=True))
     assert read(rows, forward=lambda x, verbose=False: 0).client_names == ("0", "1")
-    for forward in (lambda x, age: 0, lambda x, mask=None: 0):
-        dataset = read(rows, forward=forward)
-        assert (dataset.client_names, dataset.classes) == ((), 2)
+    assert read(rows, forward=lambda x, mask=None: 0).client_names == ("0", "1")
+    dataset = read(rows, forward=lambda x, age: 0)
+    assert (dataset.client_names, dataset.classes) == ((), 2)
+    assert read(list(zip(X, X > 0, Y, strict=True)), forward=lambda x, mask=None: 0).classes == 3
+    with pytest.raises(InputError, match="the label or the model's 'lengths'"):
+        read(rows, forward=lambda x, lengths=None: 0)
 
 
 def test_one_input_of_a_dict_is_stored_like_any_other():
@@ -229,7 +232,7 @@ def test_what_cannot_be_followed_is_refused(given, message):
 def test_arrays_are_told_from_options(train, tmp_path):
     arrays = {"x": X.numpy(), "y": Y.numpy()}
     assert sum(row["train_size"] for row in train(data=arrays, rounds=1).clients) == 18
-    with pytest.raises(InputError, match="data.path"):
+    with pytest.raises(InputError, match=r"data\.path"):
         train(data={"pth": "table.csv"})
 
 

@@ -1,5 +1,6 @@
 """Datasets that are read batch by batch."""
 
+import os
 import random
 import threading
 from collections import Counter
@@ -55,14 +56,13 @@ CHANCES = {
     "python": random.random,
     "numpy": np.random.rand,
     "torch": lambda: torch.rand(()),
-    "own": np.random.default_rng().random,
 }
 
 
-@pytest.mark.parametrize("kind", CHANCES)
+@pytest.mark.parametrize("kind", [*CHANCES, "own"])
 def test_seldom_transforms_are_noticed_and_drawn_by_key(load, kind):
     own = np.random.default_rng()
-    chance = (lambda: own.random()) if kind == "own" else CHANCES[kind]
+    chance = CHANCES.get(kind, own.random)
     before = random.getstate(), torch.get_rng_state().tolist(), own.bit_generator.state
     dataset = load(name=(Pictures(Seldom(chance)), Pictures()))
     rows = np.zeros(200, np.int64)
@@ -178,6 +178,20 @@ def test_masks_follow_their_inputs(train, load, monkeypatch, room):
         data=Pictures(mirrored), task={"name": "positions", "axis": "first"}, **RUN | settings
     )
     assert result.predictions().labels.shape == (8, 4, 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_ranks_do_not_move_each_others_files(load, tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(range(40)))
+    with (tmp_path / "rows").open("rb", buffering=0) as file:
+        pictures = Pictures()
+        pictures.file = file
+        dataset = load(name=pictures, lazy=True)
+        file.seek(3)
+        if not (child := os.fork()):
+            os._exit(file.read(10)[0])
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == file.read(1)[0] == 3
+        assert dataset.lazy
 
 
 def test_an_example_that_fails_in_training_is_reported(train):
