@@ -1,5 +1,6 @@
 """Examples that stay in the user's dataset until a batch needs them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,9 +48,10 @@ class Lazy:
 
     @property
     def example_bytes(self) -> int:
-        """Near enough, as a model sees the inputs."""
+        """Near enough, as a model sees the inputs and a loss the label."""
         arrays = each_input(self.sample)
-        return int(sum(own.size * max(own.itemsize, 4) for own in arrays) // len(arrays[0]))
+        inputs = sum(own.size * max(own.itemsize, 4) for own in arrays) // len(arrays[0])
+        return int(inputs + 8 * math.prod(self.outlined or self.labels.shape[1:]))
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -11,7 +11,7 @@ STACK_WEIGHTS = {"cpu": 1_000_000, "cuda": 200_000_000}
 CHAIN_WEIGHTS = 6_000_000
 # However small the model, every client in a stack brings its own batches and state.
 MOST_CLIENTS = 256
-# Of inputs that are read from the user's dataset at one time.
+# Of examples that are read from the user's dataset at one time.
 READ_BYTES = {"cpu": 1 << 25, "cuda": 1 << 27}
 # A GPU's step with less arithmetic than this is mostly launches, so dividing it gains nothing.
 BUSY_FLOPS = 2e9
