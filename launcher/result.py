@@ -15,13 +15,17 @@ from torch import Tensor, nn
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.references import forget_edited
+from fedrt.base.streams import seeded
 from fedrt.base.toml import Layer
-from fedrt.data import Dataset, Examples
-from fedrt.data.columns import width_of
+from fedrt.data import Dataset, Examples, queries
+from fedrt.data.raw import Array
+from fedrt.engine.engine import CPU_TEST_BATCH
+from fedrt.engine.feed import Feed
 from fedrt.engine.judge import in_own_units
 from fedrt.launcher.configure import configure
 from fedrt.launcher.prepare import load_job
 from fedrt.launcher.start import made_earlier, saved_layers
+from fedrt.partitions import scaling
 from fedrt.plugin.device import Predictions
 from fedrt.plugin.weights import Weights
 from fedrt.results.folder import RunFolder
@@ -50,12 +54,12 @@ class Result(StoredRun):
     def model(self) -> nn.Module:
         """The final global model, in evaluation mode."""
         if self.summary["model_sha256"] is None:
-            raise InputError("This method has no global model. Use personal_model(client).")
+            raise InputError(
+                "This method has no global model. Use personal_model(client), or give predict or "
+                "predictions a client."
+            )
         forget_edited()
-        config = configure(saved_layers(self.folder, self.changes))
-        with made_earlier(self.folder):
-            dataset = _as_trained(config, self.transform)
-        module = build_model(config, replace(dataset, width=self.summary["outputs"]))
+        module = build_model(self._config(), self._as_trained)
         path = self.folder / "model.safetensors"
         try:
             module.load_state_dict(safetensors.torch.load_file(path))
@@ -91,9 +95,9 @@ class Result(StoredRun):
                     "test set. Put the data back, or use predict(rows)."
                 )
             with repeatable(CPU, job.config):
-                engine = job.engine(CPU)
+                engine, rows = job.engine(CPU), job.test_rows
                 model = Weights.of(self.model(), engine.architecture("").layout)
-                found = engine.predict(model, engine.test_data, job.test_rows)
+                found = engine.predict(model, engine.test_data, rows)
         else:
             with self._restored() as coordinator:
                 engine, number = coordinator.worker.engine, self._number(client)
@@ -103,7 +107,47 @@ class Result(StoredRun):
             in_own_units(v, job.dataset.transform) for v in (found.logits, found.labels)
         )
         labels = labels.reshape(outputs.shape) if job.task.kind == "values" else labels
+        if "scale" in job.dataset.transform.get("target", {}):
+            units = scaling.units_of_tests(job.dataset, job.partition, job.tests_apart)[:, rows]
+            outputs, labels = _in_units(outputs, units), _in_units(labels, units)
         return replace(found, logits=outputs, labels=labels)
+
+    def predict(self, rows: Any, client: int | str | None = None) -> Tensor:
+        """The outputs of the global model, or of a client's, with a row for each raw row.
+
+        The rows are as the training data had them, and need no labels.
+        """
+        module = self.model() if client is None else self.personal_model(client)
+        config = self._config()
+        dataset = self._as_trained if self.transform else self._job.dataset
+        transform = dataset.transform
+        inputs = queries.encode(rows, dataset, config.data)
+        if config.data.scale == "pooled":
+            return in_own_units(_outputs(module, inputs, dataset, config), transform)
+        if client is None:
+            raise InputError(
+                "Under data.scale=client, each client's own training rows standardise its numbers. "
+                "Say whose rows these are: predict(rows, client=...)."
+            )
+        job = self._job
+        if not len(own := job.partition.rows(self._number(client), "train")):
+            raise InputError(f"Client {client} has no training rows to scale by. Choose another.")
+        outputs = _outputs(module, scaling.scale_like(inputs, job.dataset, own), dataset, config)
+        if "target" in transform:
+            return _in_units(outputs, scaling.units_like(job.dataset, own))
+        return outputs
+
+    def _config(self) -> Config:
+        return configure(saved_layers(self.folder, self.changes))
+
+    @cached_property
+    def _as_trained(self) -> Dataset:
+        """The data is read only where the transform does not tell the model's sizes."""
+        config, transform = self._config(), self.transform
+        with made_earlier(self.folder):
+            dataset = queries.stand_in(transform, config.data)
+            dataset = dataset or queries.as_trained(load_task(config)[1], transform)
+        return replace(dataset, width=self.summary["outputs"])
 
     def _number(self, client: int | str) -> int:
         if isinstance(client, str):
@@ -154,19 +198,16 @@ class MixtureModule(nn.Module):
         return self.task.mix(outputs, self.shares.to(outputs[0]))
 
 
-def _as_trained(config: Config, transform: dict[str, Any]) -> Dataset:
-    """Data with the sizes that the model was built for, however the files read today."""
-    classes = len(transform.get("classes", ())) or None
-    if "columns" in transform:
-        shape = config.data.shape or [sum(map(width_of, transform["columns"]))]
-        labels = np.zeros(2, np.int64) if classes else np.zeros((2, 1), np.float32)
-        rows = Examples(np.zeros((2, *shape), np.float32), labels)
-        return Dataset(rows, rows, classes, transform=transform)
-    dataset = load_task(config)[1]
-    dataset = replace(dataset, classes=classes or dataset.classes)
-    if "words" not in transform:
-        return dataset
-    size, vectors = transform["unknown"] + 1, dataset.embedding
-    rows = Examples(np.zeros((2, *dataset.shape), np.int32), dataset.train.labels[:2] * 0)
-    vectors = None if vectors is None else np.zeros((size, vectors.shape[1]), np.float32)
-    return replace(dataset, train=rows, test=rows, vocabulary=size, embedding=vectors)
+@torch.no_grad()
+def _outputs(module: nn.Module, inputs: Array, dataset: Dataset, config: Config) -> Tensor:
+    examples, size = Examples(inputs, np.zeros(len(inputs))), config.eval.batch_size
+    dtype = next(own.dtype for own in module.parameters() if own.requires_grad)
+    feed, rows = Feed(dataset, examples, CPU, dtype, False), np.arange(len(inputs))
+    batches = np.split(rows, rows[:: size or CPU_TEST_BATCH][1:])
+    with seeded(config.seed, "predict"):
+        return torch.cat([module(feed.read(batch)[0]) for batch in batches])
+
+
+def _in_units(values: Tensor, units: Array) -> Tensor:
+    centre, spread = torch.from_numpy(units).unbind()
+    return (values.reshape(len(values), units.shape[2]) * spread + centre).reshape(values.shape)

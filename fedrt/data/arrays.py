@@ -1,7 +1,7 @@
 """Brings numeric inputs to the layout and type that models take."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,14 +46,20 @@ def encode(
     train: Array, test: Array, raw: Raw, reading: Reading, known: Known, place: str
 ) -> Encoded:
     both = [array[:, None] if array.ndim == 1 else array for array in (train, test)]
+    given: dict[str, Any] = {"shape": list(train.shape[1:]), "type": train.dtype.name}
+
+    def described(inputs: Array) -> dict[str, Any]:
+        return {"given": given, "shape": list(inputs.shape[1:])}
+
     if vocabulary := reading.vocabulary or raw.vocabulary:
-        tokens = [_tokens(array, vocabulary, place) for array in both]
+        train, test = (_tokens(array, vocabulary, place) for array in both)
         guessed = () if reading.vocabulary else ("vocabulary",)
-        return Encoded(tokens[0], tokens[1], vocabulary, fitted=guessed)
+        sizes = described(train) | {"vocabulary": vocabulary}
+        return Encoded(train, test, vocabulary, transform=sizes, fitted=guessed)
     notes = []
     fitted: tuple[str, ...] = ()
     if not raw.ready and _channels_last(shape := both[0].shape[1:]):
-        both = [array.transpose(0, 3, 1, 2) for array in both]
+        both, given["channels_last"] = [array.transpose(0, 3, 1, 2) for array in both], True
         if train.dtype.kind == "f":
             notes.append(f"Inputs of shape {shape} are read as height, width, channels.")
     if reading.size and both[0].shape[2:] != (reading.size, reading.size):
@@ -63,16 +69,19 @@ def encode(
         # PFLlib keeps the whole scans, scaled from -1 to 1. Only their white page is taken away.
         train, test = (array.astype(np.float32, copy=False) for array in both)
         centre = {"mean": [2 * known.mean[0] - 1], "std": [1.0]}
-        return Encoded(train, test, transform=centre)
+        return Encoded(train, test, transform=centre | described(train))
     if reading.shape or known.shape:
         both = [_reshape(array, reading, known, place) for array in both]
     transform: dict[str, Any] = {}
     if train.dtype.kind == "f" and known.shape and not raw.ready:
-        both = _as_pixels(both, 255) or _as_pixels(both, 1) or both
+        fractions = _as_pixels(both, 255)
+        both = fractions or _as_pixels(both, 1) or both
+        given |= {"white": 1} if fractions else {}
     elif train.dtype.kind in "iu" and both[0].ndim > 2:
         both = _as_pixels(both, 1) or both
     if all(array.dtype == np.uint8 and array.ndim in (3, 4) for array in both):
         both = [array[:, None] if array.ndim == 3 else array for array in both]
+        given.setdefault("white", 255)
     else:
         if train.dtype.kind in "iu":
             notes.append(
@@ -83,6 +92,8 @@ def encode(
         if known.mean and (raw.ready or both[0].min() < 0 or both[0].max() > 1):
             transform["normalised_in_file"] = True
             notes.append("The file's images are scaled already, so they are used as stored.")
+        elif known.mean:
+            given["white"] = 1
     if known.mean and not transform:
         mean, std = known.mean, known.std
         # FEMNIST is often inverted, and on the mean of a white page such a copy would not learn.
@@ -93,7 +104,48 @@ def encode(
                 "normalisation is MNIST's."
             )
         transform = {"mean": list(mean), "std": list(std)}
+    transform |= described(both[0])
     return Encoded(both[0], both[1], transform=transform, notes=tuple(notes), fitted=fitted)
+
+
+def apply(array: Array, transform: dict[str, Any], place: str) -> Array:
+    """New examples as `encode` stored those that it was given. It guesses nothing from them."""
+    given, shape, found = transform["given"], transform["shape"], array.shape[1:]
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{place} hold {array.dtype}, but the model takes numbers.")
+    require_finite(array, place)
+    is_as_given = _squeezed(found) == _squeezed(given["shape"])
+    if is_as_given:
+        array = array.reshape(-1, *given["shape"])
+    if given.get("channels_last") if is_as_given else _channels_last(found):
+        array = array.transpose(0, 3, 1, 2)
+    if not is_as_given and _squeezed(array.shape[1:]) != _squeezed(shape):
+        raise InputError(
+            f"{place} each have shape {list(found)}, but those that trained the model have "
+            f"{given['shape']}. Give a list or an array of such examples, even for one."
+        )
+    array = array.reshape(len(array), *shape)
+    if "vocabulary" in transform:
+        return _tokens(array, transform["vocabulary"], place.lower())
+    if "white" in given:
+        white = 255 if array.dtype == np.uint8 else given["white"]
+        are_fractions = array.dtype.kind == "f" and 0 < array.max() <= 1
+        if array.min() < 0 or array.max() > white or (are_fractions and white > 1):
+            raise InputError(
+                f"{place} run from {array.min():g} to {array.max():g}, but the pixels that trained "
+                f"the model run from 0 to {white}. Scale them so, or give them as uint8."
+            )
+        return np.asarray(array.astype(np.float32) * (transform.get("divide_by", 1) / white))
+    if array.dtype == np.uint8 and len(shape) > 1 and given["type"] != "uint8":
+        raise InputError(
+            f"{place} are bytes, but the model was trained on {given['type']}. Prepare them as "
+            "your training data was."
+        )
+    return array.astype(np.float32, copy=False)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _pieces(array: Array) -> Iterator[tuple[int, Array]]:

@@ -33,8 +33,10 @@ class Known:
     labels: dict[str, int] = field(default_factory=dict)
     """The names, other than the usual ones, that publishers give labels, with their classes."""
 
-    def labelled_by(self, label: str | None) -> "Known":
+    def labelled_by(self, label: str | list[str] | None) -> "Known":
         """The set's number of classes holds for its own label alone."""
+        if isinstance(label, list):
+            return replace(self, classes=None)
         if label is None or label.lower() in ("label", "labels", "y"):
             return self
         return replace(self, classes=self.labels.get(label.lower()))

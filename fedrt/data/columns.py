@@ -71,14 +71,7 @@ def encode(train: Table, test: Table, reading: Reading, place: str) -> Encoded:
             f"Missing numbers are filled with the {reading.missing} of {whose} training rows, "
             f"and missing categories become zeros; see data.missing. The gaps: {counts}."
         )
-    # Numbers that are scaled later must keep their digits until then.
-    dtype = np.float32 if reading.scale == "pooled" else np.float64
-    both = [_apply(plans, table, reading, dtype, place) for table in (train, test)]
-    if reading.shape:
-        width = both[0].shape[1]
-        if np.prod(reading.shape) != width:
-            raise InputError(f"{place} has {width} features. data.shape cannot be {reading.shape}.")
-        both = [array.reshape(-1, *reading.shape) for array in both]
+    both = [apply(plans, table, reading, place) for table in (train, test)]
     transform = {"columns": plans, "missing": reading.missing}
     return Encoded(both[0], both[1], None, None, transform, tuple(notes), tuple(sorted(fitted)))
 
@@ -122,10 +115,14 @@ def _identifies_rows(column: Array) -> str | None:
     return "it numbers the rows" if counts else None
 
 
-def _apply(
-    plans: list[dict[str, Any]], table: Table, reading: Reading, dtype: type, place: str
-) -> Array:
+def apply(plans: list[dict[str, Any]], table: Table, reading: Reading, place: str) -> Array:
     widths = [width_of(plan) for plan in plans]
+    if reading.shape and np.prod(reading.shape) != sum(widths):
+        raise InputError(
+            f"{place} has {sum(widths)} features. data.shape cannot be {reading.shape}."
+        )
+    # Numbers that are scaled later must keep their digits until then.
+    dtype = np.float32 if reading.scale == "pooled" else np.float64
     room = min(MAX_FEATURE_BYTES, memory_bytes())
     if np.dtype(dtype).itemsize * len(table) * sum(widths) > room:
         raise InputError(
@@ -148,4 +145,4 @@ def _apply(
         else:
             column = np.where(np.isnan(column), plan.get("fill", np.nan), column)
             features[:, end - 1] = (column - plan.get("mean", 0)) / plan.get("std", 1)
-    return features
+    return features.reshape(-1, *reading.shape) if reading.shape else features

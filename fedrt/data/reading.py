@@ -5,11 +5,16 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt
 
+from fedrt.base.errors import InputError
 from fedrt.base.options import Part
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
+
+
+def _unlisted(value: Any) -> Any:
+    return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 
 
 T = TypeVar("T")
@@ -32,8 +37,8 @@ class Reading(Part):
     """The share held out when the data has no test split: 0.2, or 0.1 for sent140 and synthetic."""
     split_seed: int = Field(0, ge=0)
     """Seeds that split. It is apart from the run's seed, so that runs share one test set."""
-    label: str | None = None
-    """The column, array or attribute to predict."""
+    label: Annotated[str | list[str] | None, BeforeValidator(_unlisted)] = None
+    """The column, array or attribute to predict, or a list of a table's columns."""
     client: str | None = None
     """The column or array that says whose each example is, for `partition=natural`."""
     names: Literal["auto", "clients"] = "auto"
@@ -72,3 +77,18 @@ class Reading(Part):
     """Says that integer inputs are token ids below this number."""
     glove: Location | None = None
     """Word vectors for sentences, such as glove.6B.300d.txt. Without them the model learns some."""
+
+    @property
+    def labels(self) -> list[str]:
+        return (
+            [self.label] if isinstance(self.label, str) and self.label else list(self.label or ())
+        )
+
+    @property
+    def sole_label(self) -> str | None:
+        """For the formats that are no tables."""
+        if len(self.labels) > 1:
+            raise InputError(
+                "data.label lists several names, which only a table's columns can be. Name one."
+            )
+        return next(iter(self.labels), None)

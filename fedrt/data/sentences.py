@@ -25,10 +25,8 @@ _TOKEN = re.compile(r"[\w']+|[.,!?;]")
 
 def encode(train: Array, test: Array, reading: Reading) -> Encoded:
     """The last id stands for unknown words and for padding."""
-    both = [
-        [_TOKEN.findall(plain_punctuation(line))[:LENGTH] for line in split.tolist()]
-        for split in (train, test)
-    ]
+    transform: dict[str, Any] = {"token": _TOKEN.pattern, "length": LENGTH}
+    both = [_words(split, transform) for split in (train, test)]
     embedding, listed = None, reading.text == "listed"
     if glove := reading.glove:
         # The vectors are frozen, so leaving out words that never occur changes no prediction.
@@ -37,13 +35,13 @@ def encode(train: Array, test: Array, reading: Reading) -> Encoded:
         vectors = _vectors(Path(glove), lambda word: word in wanted or not listed)
         # Most such files are in lower case. In a cased one, a word's own spelling comes first.
         spelt = {word: word if word in vectors else word.lower() for word in occurring}
-        both = [[[spelt[word] for word in line] for line in split] for split in both]
         needed = set(spelt.values())
         words = [word for word in vectors if word in needed or not listed]
         with blame(glove):
             embedding = np.stack([*(vectors[w] for w in words), np.zeros_like(vectors[words[0]])])
         require_finite(embedding, f"The vectors in {glove}")
         found = sum(word in vectors for word in spelt.values())
+        transform |= {"else_lower_case": True, "vector_width": embedding.shape[1]}
         note = f"{found:,} of the {len(occurring):,} words have a vector in {glove}."
     elif listed:
         counts = Counter(word for line in both[0] for word in line)
@@ -54,21 +52,37 @@ def encode(train: Array, test: Array, reading: Reading) -> Encoded:
         )
     else:
         words, note = [], f"Words are hashed into {MAX_LEARNED_WORDS:,} ids."
-    ids, hashes = {word: i for i, word in enumerate(words)}, not (glove or listed)
+    hashes = not (glove or listed)
     unknown = MAX_LEARNED_WORDS if hashes else len(words)
-
-    def id_of(word: str) -> int:
-        return zlib.crc32(word.encode()) % unknown if hashes else ids.get(word, unknown)
-
-    train, test = tokens = [np.full((len(split), LENGTH), unknown, np.int32) for split in both]
-    for split, array in zip(both, tokens, strict=True):
-        for line, row in zip(split, array, strict=True):
-            row[: len(line)] = list(map(id_of, line))
-    transform: dict[str, Any] = {"token": _TOKEN.pattern, "length": LENGTH}
     transform |= ({"hash_buckets": unknown} if hashes else {"words": words}) | {"unknown": unknown}
-    transform |= {"else_lower_case": True} if glove else {}
+    train, test = (_ids(split, transform) for split in both)
     fitted = ("text",) if listed else ()
     return Encoded(train, test, unknown + 1, embedding, transform, (note,), fitted)
+
+
+def apply(sentences: Array, transform: dict[str, Any]) -> Array:
+    return _ids(_words(sentences, transform), transform)
+
+
+def _words(sentences: Array, transform: dict[str, Any]) -> list[list[str]]:
+    token, length = re.compile(transform["token"]), transform["length"]
+    return [token.findall(plain_punctuation(line))[:length] for line in sentences.tolist()]
+
+
+def _ids(lines: list[list[str]], transform: dict[str, Any]) -> Array:
+    ids = {word: i for i, word in enumerate(transform.get("words", ()))}
+    unknown: int = transform["unknown"]
+
+    def id_of(word: str) -> int:
+        if "hash_buckets" in transform:
+            return zlib.crc32(word.encode()) % unknown
+        lowers = word not in ids and "else_lower_case" in transform
+        return ids.get(word.lower() if lowers else word, unknown)
+
+    tokens = np.full((len(lines), transform["length"]), unknown, np.int32)
+    for line, row in zip(lines, tokens, strict=True):
+        row[: len(line)] = list(map(id_of, line))
+    return tokens
 
 
 def _vectors(path: Path, wanted: Callable[[str], bool]) -> dict[str, Array]:

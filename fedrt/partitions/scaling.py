@@ -1,6 +1,7 @@
 """`data.scale=client`: a table's numbers, standardised by each client's own training rows."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,51 @@ def scale_by_client(dataset: Dataset, partition: Partition, test_apart: bool) ->
             "data.scale=client standardises a table's columns, and this data is no table. "
             "Remove it, or set data.mean and data.std."
         )
+    groups, measured = _groups(dataset, partition, test_apart)
+    train, test = dataset.train, dataset.test
+
+    def scaled(train: Array, test: Array, columns: Array) -> list[Array]:
+        both = _scaled(np.concatenate([train, test]), columns, groups, measured, dataset)
+        return np.split(both, [len(train)])
+
+    inputs = scaled(train.inputs, test.inputs, _numeric(dataset.transform))
+    labels = [train.labels, test.labels]
+    if "target" in dataset.transform:
+        labels = scaled(train.labels, test.labels, np.ones(dataset.outputs))
+    return replace(
+        dataset,
+        train=replace(train, inputs=inputs[0], labels=labels[0]),
+        test=replace(test, inputs=inputs[1], labels=labels[1]),
+    )
+
+
+def scale_like(inputs: Array, dataset: Dataset, rows: Ints) -> Array:
+    """New inputs, by the statistics of these training rows alone."""
+    both = np.concatenate([dataset.train.inputs[rows], inputs])
+    groups, measured = np.zeros(len(both), np.int64), np.arange(len(both)) < len(rows)
+    return _scaled(both, _numeric(dataset.transform), groups, measured, dataset)[len(rows) :]
+
+
+def units_like(dataset: Dataset, rows: Ints) -> Array:
+    """The centre and the spread that these training rows give each target, as [2, 1, targets]."""
+    groups, measured = np.zeros(len(rows), np.int64), np.ones(len(rows), bool)
+    return _units(dataset.train.labels[rows], groups, measured)[:, :1]
+
+
+def units_of_tests(dataset: Dataset, partition: Partition, test_apart: bool) -> Array:
+    """The same for each test row, as [2, rows, targets]."""
+    labels = np.concatenate([dataset.train.labels, dataset.test.labels])
+    return _units(labels, *_groups(dataset, partition, test_apart))[:, len(dataset.train) :]
+
+
+def _numeric(transform: dict[str, Any]) -> Array:
+    """Which features each client scales."""
+    plans = transform["columns"]
+    return np.repeat(["scale" in plan for plan in plans], list(map(width_of, plans)))
+
+
+def _groups(dataset: Dataset, partition: Partition, test_apart: bool) -> tuple[Ints, Array]:
+    """For the rows of both splits: whose statistics scale each, and whether it adds to them."""
     trainers = holders = None
     if isinstance(partition, Listed):
         trainers = _owners(len(dataset.train), partition.train)
@@ -39,26 +85,20 @@ def scale_by_client(dataset: Dataset, partition: Partition, test_apart: bool) ->
     groups = np.concatenate([holders, testers])
     ownerless = (groups < 0) | np.isin(groups, list(partition.empty))
     groups = np.where(ownerless, others, groups)
-    measured = ownerless | np.concatenate([trainers >= 0, np.zeros(len(testers), bool)])
+    return groups, ownerless | np.concatenate([trainers >= 0, np.zeros(len(testers), bool)])
 
-    def scaled(train: Array, test: Array, columns: Array) -> list[Array]:
-        both = np.concatenate([train, test])
-        flat = both.reshape(len(both), -1)
-        for column in np.flatnonzero(columns):
-            filled = _filled(flat[:, column], groups, measured, dataset.transform["missing"])
-            flat[:, column] = _standardised(filled, groups, measured)
-        return np.split(both.astype(np.float32), [len(train)])
 
-    train, test, plans = dataset.train, dataset.test, dataset.transform["columns"]
-    numeric = np.repeat(["scale" in plan for plan in plans], list(map(width_of, plans)))
-    inputs, labels = scaled(train.inputs, test.inputs, numeric), [train.labels, test.labels]
-    if "target" in dataset.transform:
-        labels = scaled(train.labels, test.labels, np.ones(dataset.outputs))
-    return replace(
-        dataset,
-        train=replace(train, inputs=inputs[0], labels=labels[0]),
-        test=replace(test, inputs=inputs[1], labels=labels[1]),
-    )
+def _scaled(rows: Array, columns: Array, groups: Ints, measured: Array, dataset: Dataset) -> Array:
+    flat = rows.reshape(len(rows), -1)
+    for column in np.flatnonzero(columns):
+        filled = _filled(flat[:, column], groups, measured, dataset.transform["missing"])
+        centre, spread = _moments(filled, groups, measured)
+        flat[:, column] = (filled - centre) / spread
+    return flat.reshape(rows.shape).astype(np.float32)
+
+
+def _units(labels: Array, groups: Ints, measured: Array) -> Array:
+    return np.stack([_moments(column, groups, measured) for column in labels.T], axis=-1)
 
 
 def _owners(rows: int, *splits: object) -> Ints | None:
@@ -84,7 +124,9 @@ def _filled(values: Array, groups: Ints, measured: Array, how: str) -> Array:
     return np.where(counts[groups] > 0, np.where(present, values, fill[groups]), 0)
 
 
-def _standardised(values: Array, groups: Ints, measured: Array) -> Array:
+def _moments(values: Array, groups: Ints, measured: Array) -> tuple[Array, Array]:
+    """The mean and the deviation of each value's group."""
+
     def mean(of: Array) -> Array:
         sums = np.bincount(groups, of * measured)
         return np.asarray(sums / np.maximum(np.bincount(groups, measured), 1))[groups]
@@ -92,4 +134,4 @@ def _standardised(values: Array, groups: Ints, measured: Array) -> Array:
     centre = mean(values)
     spread = np.sqrt(mean((values - centre) ** 2))
     # A constant column's deviation is rounding error, which must not be blown up.
-    return np.asarray((values - centre) / np.where(spread > 1e-12 * np.abs(centre), spread, 1))
+    return centre, np.where(spread > 1e-12 * np.abs(centre), spread, 1)

@@ -51,6 +51,7 @@ def test_columns_are_standardised_from_training_rows_only(load, tmp_path):
     assert dataset.train.inputs.tolist() == [[-1, 0, 0, 1], [1, 0, 1, 0]]
     assert dataset.test.inputs.tolist() == [[50, 1, 0, 0]]
     assert dataset.transform == {
+        "tidied": True,
         "columns": [
             {"name": "a", "fill": 3, "mean": 3, "std": 2},
             {"name": "k", "fill": 0.1, "mean": 0.1, "std": 1},

@@ -117,7 +117,7 @@ def numbers(
             raise InputError(
                 f"{where(row)}, has '{column[row]}' in column '{name}', which may mean "
                 f"{readings.point[row]:g} or {readings.comma[row]:g}. "
-                "Set data.decimal=point or data.decimal=comma."
+                "Set data.decimal=point or data.decimal=comma, or write it in one clear way."
             )
         values = readings.comma if styles == {"comma"} else readings.point
         if (bad := np.isnan(values) & ~gaps(column, NO_NUMBERS)).any():

@@ -1,6 +1,7 @@
 """CSV, TSV and their like, as people and spreadsheets save them."""
 
 import itertools
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from fedrt.base.errors import InputError
 from fedrt.data.files import open_text
 from fedrt.data.formats import cells, headers, plays, tables
 from fedrt.data.formats.headers import MAX_TITLE_LINES, Header
-from fedrt.data.formats.records import UNSEEN, records, tidy
+from fedrt.data.formats.records import SEPARATORS, UNSEEN, records, tidy
 from fedrt.data.raw import TEXT, Array, Raw
 from fedrt.data.reading import Reading
 from fedrt.data.spelling import loose
@@ -21,6 +22,7 @@ from fedrt.data.spelling import loose
 _BLOCK_CELLS = 1 << 18
 # Flower's Shakespeare, in which spaces at the edge of a cell count.
 _WINDOWS_HEADER = ["character_id", "x", "y"]
+_ANY_MARK = re.compile(f"[{SEPARATORS}]")
 _TOTALS = ("total", "totals", "total:", "grand total", "sum", "mean", "average")
 
 
@@ -28,17 +30,38 @@ def read_cells(path: Path, key: str) -> tuple[str, Array, dict[str, Array]]:
     """The separator, the rows' line numbers and the columns of a table whose header has `key`."""
     with open_text(path) as file:
         top = list(itertools.islice(file, MAX_TITLE_LINES))
-        names = [loose(text) for text in tidy(top)]
-        if not any(loose(key) in text for text in names):
+        if not any(loose(key) in loose(text) for text in tidy(top)):
             raise InputError(f"{path} has no column {key}. Name its columns in a row above them.")
-        if loose(key) in names:
-            # One column has no separator to find, and its cells may have decimal commas.
-            header = Header("\t", names.index(loose(key)) + 1, [key], 1)
-        else:
-            header = headers.find(top, key, path)
+        header = _header_with(top, key, path)
         lines, columns = _columns(itertools.chain(top, file), header, path)
-    stripped = {name: np.strings.strip(own, UNSEEN) for name, own in columns.items() if name}
-    return header.separator, lines, stripped
+    _require_no_totals(columns, lines, path)
+    return header.separator, lines, _stripped(columns)
+
+
+def unlabelled(
+    text: list[str], features: list[str], layouts: list[list[str]], place: object
+) -> tuple[str, Array, dict[str, Array]]:
+    """The same, of a table with `features`. Without a header, it is in one of the `layouts`."""
+    header = _header_of_features(text[:MAX_TITLE_LINES], features, layouts, place)
+    lines, columns = _columns(text, header, place)
+    # Beside a label or an id, an empty line is none of the rows. Among mere features, it may be.
+    if len(columns) <= len(features):
+        for line, row in records(text, header.separator, place, header.line):
+            if line < lines[-1] and len(row or [""]) == len(header.names) and not any(tidy(row)):
+                raise InputError(
+                    f"{place}, line {line}, is empty. Delete it, or write ? in its cells if it is "
+                    "a row of gaps."
+                )
+    return header.separator, lines, _stripped(columns)
+
+
+def tidied(column: Array) -> Array:
+    listed = column.tolist()
+    plain = {
+        cell: " ".join(unicodedata.normalize("NFKC", cell.strip(UNSEEN)).split())
+        for cell in set(listed)
+    }
+    return np.array([plain[cell] for cell in listed], TEXT)
 
 
 def names_in(path: Path, reading: Reading) -> set[str]:
@@ -60,6 +83,7 @@ def from_lines(text: Iterator[str], reading: Reading, place: object) -> Raw:
     header = _header(top, reading, place)
     roles = tables.assign([name for name in header.names if name], reading, place)
     lines, columns = _columns(itertools.chain(top, text), header, place)
+    _require_no_totals(columns, lines, place)
     if "" in columns:
         roles.notes.append("The unnamed first column is left out as an identifier.")
     if header.names == _WINDOWS_HEADER:
@@ -70,24 +94,51 @@ def from_lines(text: Iterator[str], reading: Reading, place: object) -> Raw:
     def where(row: int) -> str:
         return f"{place}, line {lines[row]}"
 
-    used = dict.fromkeys([*roles.features, roles.label, *([roles.client] if roles.client else [])])
+    used = dict.fromkeys([*roles.features, *roles.targets])
     columns = {name: np.strings.strip(columns[name], UNSEEN) for name in used}
     measured = {name: columns[name] for name in roles.measured}
     numbers = cells.numbers(measured, header.separator, reading.decimal, where)
-    words = {name: _composed(column) for name, column in columns.items() if name not in numbers}
-    return tables.build(numbers | words, roles, where)
+    words = {name: tidied(column) for name, column in columns.items() if name not in numbers}
+    raw = tables.build(numbers | words, roles, where)
+    return replace(raw, transform=raw.transform | {"tidied": True})
 
 
 def _header(top: list[str], reading: Reading, place: object) -> Header:
     if reading.columns:
         return headers.given(top, reading.columns, place)
-    return headers.find(top, reading.label, place)
+    return headers.find(top, next(iter(reading.labels), None), place)
 
 
-def _composed(column: Array) -> Array:
-    listed = column.tolist()
-    plain = {cell: " ".join(unicodedata.normalize("NFKC", cell).split()) for cell in set(listed)}
-    return np.array([plain[cell] for cell in listed], TEXT)
+def _header_of_features(
+    top: list[str], features: list[str], layouts: list[list[str]], place: object
+) -> Header:
+    words = {loose(cell.strip(UNSEEN + '"')) for line in top for cell in _ANY_MARK.split(line)}
+    named = [name for name in features if set(map(loose, _ANY_MARK.split(name))) <= words]
+    # Where there may be no header, a value can be spelt like a name by chance.
+    if named and (not layouts or 2 * len(named) >= len(features)):
+        return _header_with(top, named[0], place)
+    for names in layouts:
+        with suppress(headers.NoHeader):
+            return headers.given(top, names, place) if names[1:] else _alone(names[0], 0)
+    raise headers.NoHeader(
+        f"{place} has no column '{features[0]}'. Name its columns in a row above them."
+    )
+
+
+def _header_with(top: list[str], key: str, place: object) -> Header:
+    names = [loose(text.strip('"')) for text in tidy(top)]
+    if loose(key) in names:
+        return _alone(key, names.index(loose(key)) + 1)
+    return headers.find(top, key, place)
+
+
+def _alone(name: str, line: int) -> Header:
+    """One column has no separator to find, and its cells may have commas."""
+    return Header("\t", line, [name], 1)
+
+
+def _stripped(columns: dict[str, Array]) -> dict[str, Array]:
+    return {name: np.strings.strip(own, UNSEEN) for name, own in columns.items() if name}
 
 
 def _columns(text: Iterable[str], header: Header, place: object) -> tuple[Array, dict[str, Array]]:
@@ -99,11 +150,13 @@ def _columns(text: Iterable[str], header: Header, place: object) -> tuple[Array,
             f"{place}, line {header.line}, has no name for column {unnamed[-1] + 1}, which is "
             "not empty. Name the column or delete it."
         )
-    columns = {header.names[index]: grid[index] for index in kept}
+    return lines, {header.names[index]: grid[index] for index in kept}
+
+
+def _require_no_totals(columns: dict[str, Array], lines: Array, place: object) -> None:
     summing = [name for name in columns if columns[name][-1].strip().lower() in _TOTALS]
     if any((columns[name] == columns[name][-1]).sum() == 1 for name in summing):
         raise InputError(f"{place}, line {lines[-1]}, sums up the rows above it. Delete it.")
-    return lines, columns
 
 
 def _grid(text: Iterable[str], header: Header, place: object) -> tuple[Array, Array]:

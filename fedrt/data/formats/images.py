@@ -4,10 +4,10 @@ import functools
 import io
 import re
 import unicodedata
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def read_classes(folders: list[Path], reading: Reading) -> Raw:
 
 
 def read(
-    images: Sequence[Path | bytes],
+    images: Sequence["Path | bytes | Image"],
     labels: Array,
     owners: Array | None,
     reading: Reading,
@@ -80,8 +80,7 @@ def read(
     result, bits, films = np.empty((0, channels, 1, 1), np.uint8), 0, []
     for index, source in enumerate(images):
         name = source if isinstance(source, Path) else f"{place}, row {index + 1}"
-        # Given a path, Pillow maps the file, and then garbles a TIFF that lies on its side.
-        with blame(name), _open(source) as content, Image.open(content) as stored:
+        with blame(name), _opened(source) as stored:
             films += [name] * getattr(stored, "is_animated", False)
             image, needed = _in_eight_bits(stored, reading.bits or DEEP, name)
             bits = max(bits, needed)
@@ -100,7 +99,8 @@ def read(
         result[index] = pixels
     notes = note("Only the first frame is used of", films)
     used = tuple(source for source in images if isinstance(source, Path))
-    return Raw(Rows(result, labels, owners), bits=bits, used=used, notes=notes)
+    resized = {"size": side} if side else {}
+    return Raw(Rows(result, labels, owners), bits=bits, used=used, transform=resized, notes=notes)
 
 
 def as_seen(image: "Image") -> "Image":
@@ -126,8 +126,17 @@ def as_seen(image: "Image") -> "Image":
     return image.convert(mode)
 
 
-def _open(source: Path | bytes) -> IO[bytes]:
-    return source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+@contextmanager
+def _opened(source: "Path | bytes | Image") -> Iterator["Image"]:
+    from PIL import Image
+
+    if isinstance(source, Image.Image):
+        yield source
+        return
+    # Given a path, Pillow maps the file, and then garbles a TIFF that lies on its side.
+    content = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+    with content, Image.open(content) as stored:
+        yield stored
 
 
 @functools.cache

@@ -14,9 +14,8 @@ from fedrt.data.reading import Reading
 from fedrt.data.unlabelled import NO_LABEL
 
 
-def read(path: Path, reading: Reading) -> Raw:
+def table_of(path: Path) -> Any:
     try:
-        import pyarrow as pa
         import pyarrow.parquet
     except ImportError as error:
         raise InputError(
@@ -26,6 +25,13 @@ def read(path: Path, reading: Reading) -> Raw:
         table = file.read()
     if not len(table):
         raise InputError(f"{path} has no rows. Check the file.")
+    return table
+
+
+def read(path: Path, reading: Reading) -> Raw:
+    table = table_of(path)
+    import pyarrow as pa
+
     roles = tables.assign(table.column_names, reading, path)
 
     def where(row: int) -> str:
@@ -39,14 +45,10 @@ def read(path: Path, reading: Reading) -> Raw:
         raise InputError(
             f"{path} has several inputs: {', '.join(whole)}. Set data.features to one."
         )
-    names = [
-        roles.label,
-        *([roles.client] if roles.client else []),
-        *([] if whole else roles.features),
-    ]
-    columns = {name: _column(table[name], as_text=name == roles.client) for name in names}
-    if _is_class_label(table, roles.label):
-        columns[roles.label] = np.where(columns[roles.label] == -1, NO_LABEL, columns[roles.label])
+    names = [*roles.targets, *([] if whole else roles.features)]
+    columns = {name: cells_of(table[name], as_text=name == roles.client) for name in names}
+    for label in (name for name in roles.labels if _is_class_label(table, name)):
+        columns[label] = np.where(columns[label] == -1, NO_LABEL, columns[label])
     if not whole:
         # pandas saves numbers as text if a mark such as ? stands among them.
         marked = {
@@ -68,7 +70,8 @@ def read(path: Path, reading: Reading) -> Raw:
         raw = Raw(Rows(_vectors(column, whole[0], path), labels, owners))
     else:
         raw = images.read(column.to_pylist(), labels, owners, reading, place=path)
-    return replace(raw, named=True).noting(*roles.notes, f"Column '{whole[0]}' is the only input.")
+    raw = replace(raw, named=True, transform=raw.transform | roles.transform)
+    return raw.noting(*roles.notes, f"Column '{whole[0]}' is the only input.")
 
 
 def _is_class_label(table: Any, name: str) -> bool:
@@ -78,7 +81,7 @@ def _is_class_label(table: Any, name: str) -> bool:
     return bool(feature.get("_type") == "ClassLabel")
 
 
-def _column(column: Any, as_text: bool) -> Array:
+def cells_of(column: Any, as_text: bool = False) -> Array:
     import pyarrow as pa
 
     numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,7 @@ def from_speeches(speeches: Mapping[str, Sequence[str]], place: str) -> Raw:
     lengths = np.array([len(text) for text in texts.values()])
     counts = lengths - WIDTH
     starts = np.arange(counts.sum()) + WIDTH * np.repeat(np.arange(len(texts)), counts)
-    text = _encode("".join(texts.values()))
+    text = encode("".join(texts.values()))
     owners = np.repeat(np.array(list(texts), TEXT), counts)
     raw = as_raw(Rows(Windows(text, starts, WIDTH), text[starts + WIDTH], owners))
     short = (role for role in speeches if role not in texts)
@@ -94,15 +95,16 @@ def from_windows(windows: Sequence[str], labels: Sequence[str], owners: Array) -
         length += step
         starts.append(length - width)
         previous = window
-    inputs = Windows(_encode("".join(pieces)), np.array(starts), width)
-    return as_raw(Rows(inputs, _encode("".join(labels)), owners))
+    inputs = Windows(encode("".join(pieces)), np.array(starts), width)
+    return as_raw(Rows(inputs, encode("".join(labels)), owners))
 
 
 def as_raw(rows: Rows) -> Raw:
-    transform = {"symbols": SYMBOLS, "unknown": UNKNOWN}
+    transform: dict[str, Any] = {"symbols": SYMBOLS, "unknown": UNKNOWN, "vocabulary": OUTPUTS}
+    transform["shape"] = [rows.inputs.width] if isinstance(rows.inputs, Windows) else [WIDTH]
     return Raw(rows, classes=OUTPUTS, vocabulary=OUTPUTS, transform=transform)
 
 
-def _encode(text: str) -> Array:
+def encode(text: str) -> Array:
     points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
     return np.asarray(_IDS[np.minimum(points, 255)])

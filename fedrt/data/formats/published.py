@@ -2,6 +2,7 @@
 
 import io
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ from fedrt.data.formats import images, pickles
 from fedrt.data.raw import TEXT, Array, Raw, Rows
 from fedrt.data.reading import Reading
 from fedrt.data.spelling import note
+
+CELEBA_SIDE = 32
 
 
 def idx(paths: list[Path], reading: Reading) -> Raw:
@@ -45,7 +48,7 @@ def cifar(path: Path, reading: Reading) -> Raw:
         batch = {key.decode() if isinstance(key, bytes) else key: batch[key] for key in batch}
     if not isinstance(batch, dict) or "data" not in batch:
         raise InputError(f"{path} is a pickle, but no CIFAR batch. Save the data as .npz.")
-    key = reading.label or ("fine_labels" if "fine_labels" in batch else "labels")
+    key = reading.sole_label or ("fine_labels" if "fine_labels" in batch else "labels")
     if key not in batch:
         raise unknown(f"label in {path}", key, (name for name in batch if "labels" in name))
     rows = Rows(batch["data"].reshape(-1, 3, 32, 32), np.asarray(batch[key]))
@@ -124,7 +127,7 @@ def celeba(folder: Path, reading: Reading) -> Raw:
         (_, (count,)), (_, names), *lines = _lines(listing)
         if int(count) != len(lines):
             raise EOFError(f"it lists {len(lines):,} images of {int(count):,}")
-        wanted = reading.label or "Male"
+        wanted = reading.sole_label or "Male"
         lowered = [name.lower() for name in names]
         if wanted.lower() not in lowered:
             raise unknown("CelebA attribute", wanted, names)
@@ -140,7 +143,7 @@ def celeba(folder: Path, reading: Reading) -> Raw:
             np.array([labels[file] for file in files]),
             np.array([people[file] for file in files], TEXT),
             reading,
-            side=32,
+            side=CELEBA_SIDE,
         ).train
 
     spare = (file for file in labels if parts[file] not in ("0", "2"))
@@ -149,7 +152,8 @@ def celeba(folder: Path, reading: Reading) -> Raw:
         *note("Its validation part is not used", spare),
     )
     used = listing, *lists, *(faces / file for file in labels)
-    return Raw(rows("0"), rows("2"), classes=2, named=True, used=used, notes=notes)
+    raw = Raw(rows("0"), rows("2"), classes=2, named=True, used=used, notes=notes)
+    return replace(raw, transform={"size": reading.size or CELEBA_SIDE})
 
 
 def _second_column(path: Path, keys: list[str]) -> dict[str, str]:

@@ -1,8 +1,9 @@
 """What all tables share: which column is what, and whether its cells are sound."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,10 @@ MAX_COLUMNS = 200_000
 LABELS = ("label", "labels", "target", "class", "y", "fine_label", "character")
 _CLIENTS = ("client", "client_id", "writer_id", "character_id")
 _FILL = "Fill them in, or set data.missing=median or drop"
+_ANSWERS = {
+    **dict.fromkeys(("yes", "y", "true", "t", "1"), 1.0),
+    **dict.fromkeys(("no", "n", "false", "f", "0"), 0.0),
+}
 _IDENTIFIER = re.compile(
     r"(?i:|#|no\.?|index|idx|row|key|unnamed: \d+|__index_level_\d+__|(.*[\W_])?(id|uuid|guid)"
     r"|id[\W_].*|(row|record|serial|case|sample)[\W_]?(no\.?|num|number)"
@@ -27,7 +32,7 @@ _IDENTIFIER = re.compile(
 
 @dataclass(frozen=True)
 class Roles:
-    label: str
+    labels: list[str]
     client: str | None
     features: list[str]
     categorical: list[str]
@@ -37,42 +42,65 @@ class Roles:
     @property
     def measured(self) -> list[str]:
         """The columns that are numbers if their cells allow it."""
-        return [name for name in (*self.features, self.label) if name not in self.categorical]
+        return [name for name in (*self.features, *self.labels) if name not in self.categorical]
+
+    @property
+    def targets(self) -> list[str]:
+        return [*self.labels, *([self.client] if self.client else [])]
+
+    @property
+    def transform(self) -> dict[str, Any]:
+        return {"labels": self.labels} if len(self.labels) > 1 else {}
+
+
+class Names:
+    """A table's columns, found whatever their case and spacing."""
+
+    def __init__(self, header: Collection[str], place: object) -> None:
+        self.header, self.place = header, place
+        self._similar: dict[str, list[str]] = {}
+        for name in header:
+            self._similar.setdefault(loose(name), []).append(name)
+
+    def like(self, *names: str) -> list[str]:
+        return [found for name in names for found in self._similar.get(loose(name), [])]
+
+    def lookup(self, name: str) -> str:
+        found = self.like(name)
+        if name in found or len(found) == 1:
+            return name if name in found else found[0]
+        raise self.unknown(name)
+
+    def unknown(self, name: str) -> InputError:
+        return unknown(f"column in {self.place}", name, self.like(name) or list(self.header)[:200])
 
 
 def assign(header: Collection[str], reading: Reading, place: object) -> Roles:
-    similar: dict[str, list[str]] = {}
-    for name in header:
-        similar.setdefault(loose(name), []).append(name)
-
-    def lookup(name: str) -> str:
-        found = similar.get(loose(name), [])
-        if name in found or len(found) == 1:
-            return name if name in found else found[0]
-        raise unknown(f"column in {place}", name, found or list(header)[:200])
-
-    def usual(names: Iterable[str]) -> list[str]:
-        return [found for name in names for found in similar.get(loose(name), [])]
-
-    if reading.label and loose(reading.label) not in similar:
-        raise Unlabelled(*unknown(f"column in {place}", reading.label, list(header)[:200]).args)
-    labels = [lookup(reading.label)] if reading.label else usual(LABELS)
-    if len(labels) != 1:
+    names = Names(header, place)
+    lookup = names.lookup
+    # On the command line, a name in brackets reads as a list.
+    asked = reading.labels
+    asked = asked if not asked or names.like(*asked) else names.like(f"[{','.join(asked)}]")
+    if reading.labels and not asked:
+        raise Unlabelled(*names.unknown(reading.labels[0]).args)
+    labels = list(map(lookup, asked)) or names.like(*LABELS)
+    if len(set(labels)) < len(labels):
+        raise InputError("data.label has a column twice. List each once.")
+    if not reading.labels and len(labels) != 1:
         raise (InputError if labels else Unlabelled)(
             f"Set data.label to the column of {place} to predict: "
             f"{listed(labels or list(header), 50)}. If these are values, the file has no header: "
             "name its columns with data.columns."
         )
-    label = labels[0]
-    clients = [lookup(reading.client)] if reading.client else usual(_CLIENTS)
-    client = next((name for name in clients if name != label or reading.client), None)
-    notes = [] if reading.label else [f"Column '{label}' is the label."]
+    clients = [lookup(reading.client)] if reading.client else names.like(*_CLIENTS)
+    client = next((name for name in clients if name not in labels or reading.client), None)
+    notes = [] if reading.label else [f"Column '{labels[0]}' is the label."]
     notes += [f"Column '{client}' names the clients."] if client and not reading.client else []
-    taken = {label, client, *map(lookup, reading.ignore or [])}
+    taken = {*labels, client, *map(lookup, reading.ignore or [])}
     if reading.features:
         features = list(dict.fromkeys(map(lookup, reading.features)))
-        if label in features:
-            raise InputError(f"'{label}' is the label, so it cannot be in data.features too.")
+        if both := [label for label in labels if label in features]:
+            raise InputError(f"'{both[0]}' is the label, so it cannot be in data.features too.")
     else:
         identifiers = [n for n in header if n not in taken and _IDENTIFIER.fullmatch(n)]
         features = [name for name in header if name not in taken and name not in identifiers]
@@ -83,7 +111,7 @@ def assign(header: Collection[str], reading: Reading, place: object) -> Roles:
     if not features:
         raise InputError(f"{place} has no column left to learn from. {' '.join(notes)}")
     categorical = list(map(lookup, reading.categorical or []))
-    return Roles(label, client, features, categorical, reading.missing == "refuse", notes)
+    return Roles(labels, client, features, categorical, reading.missing == "refuse", notes)
 
 
 def build(columns: dict[str, Array], roles: Roles, where: Callable[[int], str]) -> Raw:
@@ -91,32 +119,57 @@ def build(columns: dict[str, Array], roles: Roles, where: Callable[[int], str]) 
     labels, owners = targets(columns, roles, where)
     first = columns[roles.features[0]]
     inputs: Array | Table
+    transform = roles.transform
     if len(roles.features) == 1 and not roles.categorical and _are_sentences(first):
-        inputs = first
+        inputs, transform = first, transform | {"column": roles.features[0]}
         if roles.refuses_gaps:
-            _refuse(cells.gaps(first), roles.features[0], first, where, _FILL)
+            refuse(cells.gaps(first), roles.features[0], first, where, _FILL)
     else:
         inputs = Table(
             {name: _feature(columns[name], name, roles, where) for name in roles.features}
         )
-    return Raw(Rows(inputs, labels, owners), named=True, notes=tuple(roles.notes))
+    return Raw(Rows(inputs, labels, owners), named=True, transform=transform).noting(*roles.notes)
 
 
 def targets(
     columns: dict[str, Array], roles: Roles, where: Callable[[int], str]
 ) -> tuple[Array, Array | None]:
-    labels, owners = columns[roles.label], columns[roles.client] if roles.client else None
-    absent = _empty(labels) if roles.label in roles.categorical else cells.gaps(labels)
-    if is_text(labels) and roles.label not in roles.categorical and "+" not in labels:
-        absent |= labels == "-"
-    if absent.all():
-        raise Unlabelled(f"{where(0)}, has no value in column '{roles.label}', nor has any other.")
-    _refuse(absent, roles.label, labels, where, "Give those rows a label, or drop them")
+    absent = {name: _unlabelled(columns[name], name in roles.categorical) for name in roles.labels}
+    if all(own.all() for own in absent.values()):
+        raise Unlabelled(
+            f"{where(0)}, has no value in column '{roles.labels[0]}', nor has any other."
+        )
+    for name, own in absent.items():
+        refuse(own, name, columns[name], where, "Give those rows a label, or drop them")
+    owners = columns[roles.client] if roles.client else None
     if roles.client and owners is not None:
-        _refuse(_empty(owners), roles.client, owners, where, "Name their client, or drop them")
+        refuse(_empty(owners), roles.client, owners, where, "Name their client, or drop them")
         if is_text(owners) and roles.client not in roles.categorical:
             _require_one_spelling(owners, roles.client, where)
-    return _checked(labels, roles.label, roles, where), owners
+    if len(roles.labels) == 1:
+        return _checked(columns[roles.labels[0]], roles.labels[0], roles, where), owners
+    return np.stack([_answers(columns[name], name, where) for name in roles.labels], 1), owners
+
+
+def in_range(column: Array, name: str, where: Callable[[int], str]) -> Array:
+    refuse(np.abs(column) > np.finfo(np.float32).max, name, column, where, "Mend those cells")
+    return column.astype(np.float64, copy=False)
+
+
+def _unlabelled(labels: Array, is_categorical: bool) -> Array:
+    if is_categorical:
+        return _empty(labels)
+    return cells.gaps(labels) | (is_text(labels) and "+" not in labels and labels == "-")
+
+
+def _answers(column: Array, name: str, where: Callable[[int], str]) -> Array:
+    """One of several labels, as numbers."""
+    if not is_text(column):
+        return in_range(column, name, where)
+    values = np.array([_ANSWERS.get(cell.lower(), np.nan) for cell in column.tolist()])
+    remedy = "Each of several labels is a number, yes or no, or true or false"
+    refuse(np.isnan(values), name, column, where, remedy)
+    return values
 
 
 def _empty(column: Array) -> Array:
@@ -130,7 +183,7 @@ def _are_sentences(column: Array) -> bool:
 def _feature(column: Array, name: str, roles: Roles, where: Callable[[int], str]) -> Array:
     absent = cells.gaps(column)
     if roles.refuses_gaps:
-        _refuse(absent, name, column, where, _FILL)
+        refuse(absent, name, column, where, _FILL)
     if absent.all() and name not in roles.categorical:
         return np.full(len(column), np.nan)
     return _checked(column, name, roles, where)
@@ -141,11 +194,10 @@ def _checked(column: Array, name: str, roles: Roles, where: Callable[[int], str]
         whole = not is_text(column) and (np.nan_to_num(column) % 1 == 0).all()
         return np.strings.replace(column.astype(TEXT), ".0", "") if whole else column.astype(TEXT)
     if is_text(column):
-        if name == roles.label or not cells.are_unique(len(set(column.tolist())), len(column)):
+        if name in roles.labels or not cells.are_unique(len(set(column.tolist())), len(column)):
             _require_one_spelling(column, name, where)
         return column
-    _refuse(np.abs(column) > np.finfo(np.float32).max, name, column, where, "Mend those cells")
-    return column.astype(np.float64, copy=False)
+    return in_range(column, name, where)
 
 
 def _require_one_spelling(column: Array, name: str, where: Callable[[int], str]) -> None:
@@ -160,7 +212,7 @@ def _require_one_spelling(column: Array, name: str, where: Callable[[int], str])
             )
 
 
-def _refuse(bad: Array, name: str, column: Array, where: Callable[[int], str], remedy: str) -> None:
+def refuse(bad: Array, name: str, column: Array, where: Callable[[int], str], remedy: str) -> None:
     if bad.any():
         row = int(bad.argmax())
         raise InputError(

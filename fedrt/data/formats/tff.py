@@ -45,7 +45,7 @@ def read(path: Path, reading: Reading) -> Raw:
 
 def _client(features: Any, name: str, place: str, reading: Reading) -> Raw:
     inputs = next((key for key in ("pixels", "image", "x") if key in features), None)
-    label = reading.label or ("label" if "label" in features else "y")
+    label = reading.sole_label or ("label" if "label" in features else "y")
     if inputs is None or label not in features:
         raise InputError(
             f"{place}, has {', '.join(features)}, but needs 'pixels', 'image' or 'x', and a "

@@ -17,7 +17,7 @@ from fedrt.data.unlabelled import Unlabelled, first_labelled
 
 def read(path: Path, reading: Reading, as_clients: bool) -> Raw:
     """Sheets are to a workbook what files are to a folder: splits, and perhaps clients."""
-    texts, every = _sheets(path, reading)
+    texts, every = sheets(path, reading)
     tables, faults = {}, []
     for name, text in texts.items():
         try:
@@ -33,14 +33,14 @@ def read(path: Path, reading: Reading, as_clients: bool) -> Raw:
         tables = {name: raw for name, raw in tables.items() if groups.are_related(raw, largest)}
     used = []
 
-    def gather(split: names.Split | None, sheets: list[str]) -> Raw:
-        used.extend(sheets)
-        parts, places = [tables[name] for name in sheets], [_place(path, name) for name in sheets]
+    def gather(split: names.Split | None, own: list[str]) -> Raw:
+        used.extend(own)
+        parts, places = [tables[name] for name in own], [_place(path, name) for name in own]
         if not reading.sheets:
             _require_distinct(parts, places)
         if as_clients:
-            return groups.as_clients(parts, sheets, split, places, reading, "sheet")
-        notes = note(f"Sheets of {path.name} that are pooled", sheets if sheets[1:] else ())
+            return groups.as_clients(parts, own, split, places, reading, "sheet")
+        notes = note(f"Sheets of {path.name} that are pooled", own if own[1:] else ())
         return groups.pooled(parts, places, reading).noting(*notes)
 
     stems = {name: name for name in tables if reading.names == "auto"}
@@ -70,7 +70,7 @@ def _place(path: Path, sheet: str) -> str:
     return f"{path}, sheet '{sheet}'"
 
 
-def _sheets(path: Path, reading: Reading) -> tuple[dict[str, str], list[str]]:
+def sheets(path: Path, reading: Reading) -> tuple[dict[str, str], list[str]]:
     """The text of the sheets to try, and the names of all that are not empty."""
     try:
         from python_calamine import CalamineWorkbook, SheetVisibleEnum
