@@ -12,7 +12,7 @@ from fedrt.engine.effort import Pass
 from fedrt.engine.plan import Shape
 from fedrt.engine.supply import Window
 from fedrt.plugin.layout import Layout
-from fedrt.plugin.rules import Batch, Output
+from fedrt.plugin.rules import Batch, Output, Rule
 from fedrt.plugin.weights import Weights
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class StackBatch(Batch):
+    following: Sequence["StackBatch"]
+
     def __init__(self, stack: "Stack", shape: Shape, index: int) -> None:
         self.stack, self.supply = stack, stack.supply
         self.window = Window(index, shape.clients, shape.widths[index])
@@ -30,6 +32,17 @@ class StackBatch(Batch):
         # Each row's share of its client's mean loss: 0 for padding.
         self.shares = self.supply.read("shares", self.window)
         self._inputs: dict[bool, Tensor] = {}
+
+    @staticmethod
+    def leading(stack: "Stack", shape: Shape, indices: range) -> "StackBatch":
+        """The first of these batches of a step, with the others following it."""
+        batch, *following = (StackBatch(stack, shape, index) for index in indices)
+        batch.following = following
+        return batch
+
+    def first_output(self) -> "StackOutput | None":
+        """The pass whose loss is recorded."""
+        return next((own.first for own in (self, *self.following) if own.first), None)
 
     def inputs(self, channels_last: bool) -> Tensor:
         if channels_last not in self._inputs:
@@ -69,7 +82,7 @@ class StackOutput(Output):
     def __init__(self, batch: StackBatch, model: Weights, training: bool) -> None:
         stack = batch.stack
         self.engine, self.labels, self.shares = stack.engine, batch.labels, batch.shares
-        self.context = batch.context(training)
+        self.context, self.first = batch.context(training), stack.first
         self.trainable: Layout = stack.trainable(model.layout)
         self.bound = stack.bind(model)
         self.kind, self.index = Pass(model.architecture, training), batch.window.batch
@@ -82,7 +95,13 @@ class StackOutput(Output):
 
     @cached_property
     def loss(self) -> Tensor:
-        return self.engine.loss(self.logits, self.labels, self.context)
+        loss, batch = self.engine.loss, (self.logits, self.labels, self.context)
+        found = loss(*batch, self.first.local.label_smoothing)
+        # A rule's own loss may weigh each example, which the batch's mean would not let it.
+        return found if type(self.first.rule).loss is Rule.loss else loss.apart(found, *batch)
+
+    def divergence(self, teacher: Tensor, temperature: float = 1.0) -> Tensor:
+        return self.engine.loss.task.divergence(self.logits, teacher.detach(), temperature)
 
     def gradient(self, loss: Tensor | None = None) -> Weights:
         loss = self.loss if loss is None else loss
