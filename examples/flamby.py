@@ -5,13 +5,12 @@
 FOLDER holds the files that hospitals.py names and credits.
 """
 
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from hospitals import COLUMNS, MD5, rows_of
+from hospitals import COLUMNS, MD5, rows_of, shown
 from sklearn.model_selection import train_test_split
 
 import fedrt
@@ -88,8 +87,7 @@ def main(folder: Path, seeds: int = 5, share: float = 1.0) -> None:
                     out=out,
                 )
                 accuracies.append(result.summary["final_accuracy"] / 100)
-        mean, spread = statistics.mean(accuracies), statistics.stdev(accuracies)
-        print(f"| {method['name']} | {mean:.3f} ± {spread:.3f} | {published} |")
+        print(f"| {method['name']} | {shown(accuracies)} | {published} |")
 
 
 if __name__ == "__main__":

@@ -11,9 +11,10 @@ import numpy as np
 
 from fedrt.base.errors import InputError
 from fedrt.data import gaps
-from fedrt.data.formats import cells, delimited, frames, tables
-from fedrt.data.formats.frames import Frame
+from fedrt.data.formats import cells, delimited, tables
 from fedrt.data.formats.records import UNSEEN
+from fedrt.data.queries import frames
+from fedrt.data.queries.frames import Frame
 from fedrt.data.raw import TEXT, Array, Table
 from fedrt.data.reading import Reading
 from fedrt.data.spelling import listed, meaning

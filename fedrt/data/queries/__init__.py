@@ -9,10 +9,11 @@ import torch
 from PIL.Image import Image
 
 from fedrt.base.errors import InputError
-from fedrt.data import arrays, columns, query_tables, sentences
+from fedrt.data import arrays, columns, sentences
 from fedrt.data.dataset import Dataset, Examples
 from fedrt.data.formats import images, plays
 from fedrt.data.formats.readers import TABLE_SUFFIXES
+from fedrt.data.queries import values
 from fedrt.data.raw import Array
 from fedrt.data.reading import Reading
 
@@ -60,11 +61,11 @@ def encode(rows: Any, dataset: Dataset, reading: Reading) -> Array:
     """One stored example for each row, in their order."""
     transform = dataset.transform
     if "columns" in transform:
-        table = query_tables.features(rows, transform, reading)
+        table = values.features(rows, transform, reading)
         return columns.apply(transform["columns"], table, reading, PLACE)
     if "token" in transform:
         is_sentence = isinstance(rows, str) and not _names_file(rows)
-        lines = query_tables.sentences([rows] if is_sentence else rows, transform, reading)
+        lines = values.sentences([rows] if is_sentence else rows, transform, reading)
         return sentences.apply(lines, transform)
     # Data that was made in a model's own form has no record of another.
     shape = list(dataset.shape)
