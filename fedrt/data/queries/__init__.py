@@ -68,8 +68,8 @@ def encode(rows: Any, dataset: Dataset, reading: Reading) -> Array:
         lines = values.sentences([rows] if is_sentence else rows, transform, reading)
         return sentences.apply(lines, transform)
     # Data that was made in a model's own form has no record of another.
-    shape = list(dataset.shape)
-    own: Transform = {"given": {"shape": shape, "type": dataset.train.inputs.dtype.name}}
+    shape, kind = list(dataset.shape), getattr(dataset.train.inputs, "dtype", "float32")
+    own: Transform = {"given": {"shape": shape, "type": str(kind)}}
     own |= {"shape": shape} | ({"vocabulary": dataset.vocabulary} if dataset.vocabulary else {})
     return arrays.apply(_array(rows, own | transform, reading), own | transform, PLACE)
 
