@@ -12,10 +12,11 @@ from fedrt.base.streams import seeded
 from fedrt.base.toml import Layer
 from fedrt.engine.choice import choose, choose_test_batch
 from fedrt.engine.engine import Engine
-from fedrt.launcher import compatibility, protection
+from fedrt.launcher import compatibility, protection, ranking
 from fedrt.launcher.configure import configure
 from fedrt.launcher.settings import under
 from fedrt.plugin.weights import Weights
+from fedrt.results.metrics import Scores
 from fedrt.results.tensorboard import require_tensorboard
 from fedrt.runtime.building import TRIAL_EXAMPLES, load_task
 from fedrt.runtime.driver import blame
@@ -38,7 +39,7 @@ def load_job(layers: Sequence[Layer]) -> Job:
     if private and (blind := protection.blind_defaults(config.data, dataset)):
         layers, (task, dataset) = [blind, *layers], load_task(configure([blind, *early]))
     config = configure(layers, models.default_name(dataset), partitions.default_name(dataset))
-    return Job.load(config, (task, dataset))
+    return Job.load(ranking.with_stop_metric(config, task), (task, dataset))
 
 
 def resolve(job: Job, placement: Placement) -> Job:
@@ -54,7 +55,7 @@ def resolve(job: Job, placement: Placement) -> Job:
     architecture = engine.architecture("")
     with blame(0):
         config.algorithm.check(Weights.of(architecture.module, architecture.layout))
-    said = _check_task(job, engine)
+    trial = _try_metrics(job, engine)
     device = torch.device(placement.seats[-1].device).type
     threads = min(placement.threads, _thread_limit() or placement.threads)
     rows = min(config.local.batch_size, max(len(job.dataset.train) // clients, 1))
@@ -71,24 +72,32 @@ def resolve(job: Job, placement: Placement) -> Job:
         "workers": len(placement.seats) - 1,
         "device": device,
     }
+    if config.validated_for:
+        # Pinned, so that a resume with other metrics still compares like with like.
+        metric = ranking.choose_stop_metric(job, engine.judge, trial)
+        pinned["stop"] = config.stop.model_copy(update={"metric": metric})
+        notes.append(f"Rounds are ranked by {metric} on the validation data.")
     if job.privacy:
         pinned["privacy"] = job.privacy.settled(job.cohort, job.population, config.rounds)
         notes += _privacy_notes(job)
-    return job.settled(config.model_copy(update=pinned), [said, *notes])
+    return job.settled(config.model_copy(update=pinned), [_describe_task(job, engine), *notes])
 
 
-def _check_task(job: Job, engine: Engine) -> str:
-    """Tries the metrics, so that none fails only after a round. Returns a note on the task."""
-    architecture, judge = engine.architecture(""), engine.judge
+def _try_metrics(job: Job, engine: Engine) -> Scores:
+    """So that none fails only after a round."""
+    architecture = engine.architecture("")
     model = Weights.of(architecture.module, architecture.layout)
     rows = np.arange(min(len(job.dataset.train), TRIAL_EXAMPLES))
     if job.config.local.label_smoothing:
         engine.loss.criterion.require_smoothing()
     with blame(0), seeded("probe"):
-        judge.verdict(engine.tally(model, engine.training_data, rows))
+        return engine.judge.verdict(engine.tally(model, engine.training_data, rows)).scores
+
+
+def _describe_task(job: Job, engine: Engine) -> str:
     task = spell(job.task.name).rpartition(":")[2]
     loss = engine.loss.criterion.name.rpartition(":")[2]
-    scores = ", ".join(judge.scorer.described) or "it"
+    scores = ", ".join(engine.judge.scorer.described) or "it"
     return f"The task is {task}, with the loss {loss}, and is judged by {scores}."
 
 
