@@ -22,16 +22,19 @@ def table_of(path: Path) -> Any:
             f"{path} is parquet. To read it, run: pip install 'fedrt[parquet]'"
         ) from error
     with pyarrow.parquet.ParquetFile(path) as file:
-        table = file.read()
-    if not len(table):
-        raise InputError(f"{path} has no rows. Check the file.")
-    return table
+        return file.read()
 
 
 def read(path: Path, reading: Reading) -> Raw:
-    table = table_of(path)
+    return from_table(table_of(path), reading, path)
+
+
+def from_table(table: Any, reading: Reading, path: Any) -> Raw:
+    """From an Arrow table. `path` names it in messages."""
     import pyarrow as pa
 
+    if not len(table):
+        raise InputError(f"{path} has no rows. Check the file.")
     roles = tables.assign(table.column_names, reading, path)
 
     def where(row: int) -> str:

@@ -66,7 +66,8 @@ def _from_file(path: Path, features: list[str], reading: Reading) -> Frame:
     kind = kind_of(path)
     with blame(path):
         if kind == "parquet":
-            table = parquet.table_of(path)
+            if not len(table := parquet.table_of(path)):
+                raise InputError(f"{path} has no rows. Check the file.")
             return Frame(
                 Names(table.column_names, path),
                 lambda name: parquet.cells_of(table[name]),
