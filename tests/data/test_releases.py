@@ -1,5 +1,6 @@
 """Stored runs whose data this release would read or normalise otherwise."""
 
+import json
 import shutil
 import tomllib
 from pathlib import Path
@@ -116,7 +117,9 @@ def as_format_1(folder, setting):
     config = tomllib.loads((folder / "config.toml").read_text())
     del config["data"][setting]
     (folder / "config.toml").write_text(tomli_w.dumps(config))
-    replace_in(folder / "transform.json", '"format_version": 2', '"format_version": 1')
+    transform = json.loads((folder / "transform.json").read_text()) | {"format_version": 1}
+    released = {key: own for key, own in transform.items() if key not in ("given", "shape")}
+    (folder / "transform.json").write_text(json.dumps(released))
 
 
 def test_a_run_with_the_classes_minus_one_to_one_goes_on(train, tmp_path):
