@@ -19,7 +19,7 @@ from fedrt.data.dataset import Dataset, Examples
 from fedrt.data.raw import Array, Windows
 
 # Raise this whenever the same file and options would decode to something else.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 CHUNK_BYTES = 1 << 24
 _RECORDED = {field.name for field in fields(Dataset)} - {"train", "test", "embedding", "devices"}
 

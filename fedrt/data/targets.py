@@ -32,7 +32,10 @@ class Wanted:
             return "classes"
         if found.dtype.kind != "f":
             return "classes" if found.ndim == 1 or labels.are_one_hot(found) else "given"
-        return self.floats or _form_of_floats(found, place)
+        form = self.floats or _form_of_floats(found, place)
+        # A table's columns are no positions, so whole numbers in them are measurements too.
+        are_numbers = reading.labels[1:] and found.ndim > 1 and not np.isin(found, (0, 1)).all()
+        return "values" if are_numbers and not self.floats else form
 
 
 def _form_of_floats(found: Array, place: str) -> Form:
@@ -58,8 +61,15 @@ def as_classes(
     found: Array, fixed: int | None, reading: Reading, notes: list[str], place: str
 ) -> tuple[Array, dict[str, Any]]:
     """Classes from 0, and the part of the transform that says what they stand for."""
-    if reading.classes:
-        found, names = labels.as_listed(found, reading.classes, place)
+    given = reading.classes
+    if len(reading.labels) > 1 and labels.are_one_hot(found):
+        found, given = np.array(reading.labels, TEXT)[found.argmax(1)], given or reading.labels
+        notes.append(
+            "Each row has a 1 in just one of the label columns, so they are its classes. "
+            "task=multilabel overrides it."
+        )
+    if given:
+        found, names = labels.as_listed(found, given, place)
     else:
         found, names = labels.as_classes(found, fixed, place)
     if not reading.positive:

@@ -69,9 +69,12 @@ class Job:
         """The data as the model sees it."""
         if self.config.data.scale == "pooled":
             return self.dataset
-        # Scaled by clients, a public test set's scores would tell of their rows.
-        apart = self.privacy is not None and self.public_test
-        return scale_by_client(self.dataset, self.partition, apart)
+        return scale_by_client(self.dataset, self.partition, self.tests_apart)
+
+    @property
+    def tests_apart(self) -> bool:
+        """Scaled by clients, a public test set's scores would tell of their rows."""
+        return self.privacy is not None and self.public_test
 
     @property
     def privacy(self) -> Gaussian | None:

@@ -55,7 +55,7 @@ def from_mapping(arrays: Mapping[str, Any], reading: Reading, place: str) -> Raw
 
     def read(split: str) -> Raw:
         inputs = find(_INPUTS, split)
-        labels = find((reading.label,) if reading.label else _LABELS, split)
+        labels = find((reading.sole_label,) if reading.sole_label else _LABELS, split)
         owners = find((reading.client,) if reading.client else _CLIENTS, split)
         if inputs is None:
             raise InputError(misnamed(f"x_{split}"))
