@@ -121,9 +121,9 @@ def find(
 
 
 def label_key(example: Mapping[str, Any], reading: Reading, place: str) -> str:
-    wanted: tuple[str, ...] = (reading.label,) if reading.label else LABELS
+    wanted: tuple[str, ...] = (reading.sole_label,) if reading.sole_label else LABELS
     # Hugging Face's collators rename the label.
-    wanted += ("labels",) * (reading.label in ("label", "label_ids"))
+    wanted += ("labels",) * (reading.sole_label in ("label", "label_ids"))
     if found := next((key for key in wanted if key in example), None):
         return found
     raise Unlabelled(

@@ -90,7 +90,7 @@ class _Opening:
 
     def _names_inputs(self, arrays: Mapping[str, Any]) -> bool:
         """As a tokenizer's output does."""
-        labels = {self.source.label, *fields.LABELS}
+        labels = {*self.source.labels, *fields.LABELS}
         if labels.isdisjoint(arrays):
             return False
         taken = set(self.forward().names).intersection(arrays) - labels

@@ -180,7 +180,7 @@ class Reader:
             self._collated_keys = [key for key in first if key not in (reading.ignore or ())]
             with suppress(Exception):
                 batch = self.collate(list(map(self._for_collator, examples)))
-            wanted = (*forward.names, *fields.LABELS, reading.label, *(reading.features or ()))
+            wanted = (*forward.names, *fields.LABELS, reading.sole_label, *(reading.features or ()))
             # Hugging Face's collators fail on a column of text, which its Trainer takes away.
             if batch is None and not set(forward.names).isdisjoint(first):
                 spare = [key for key in self._collated_keys if key not in (*wanted, client)]
