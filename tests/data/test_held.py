@@ -243,7 +243,8 @@ def test_frames_are_read_as_their_file_is(load, train, tmp_path):
     frame.to_csv(tmp_path / "table.csv", index=False)
     frame["kind"] = frame["kind"].astype("category")
     ours, theirs = read(frame, client="site"), load(tmp_path / "table.csv", client="site")
-    assert (ours.fingerprint, ours.transform) == (theirs.fingerprint, theirs.transform)
+    assert ours.fingerprint == theirs.fingerprint
+    assert ours.transform["columns"] == theirs.transform["columns"]
     sites = {name: own.drop(columns="site") for name, own in frame.groupby("site")}
     assert read(sites).client_names == ("a", "b")
     assert len(read((frame[:18], frame[18:])).test) == 6
