@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedrt.base.errors import InputError, unknown
+from fedrt.base.inputs import call_model, each_input, logits_of, map_inputs
 from fedrt.base.references import forget_edited
 from fedrt.base.streams import seeded
 from fedrt.base.toml import Layer
@@ -193,19 +194,28 @@ class MixtureModule(nn.Module):
         self.members, self.task = nn.ModuleList(members), task
         self.register_buffer("shares", torch.tensor(shares))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs = [member(inputs) for member in self.members]
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Tensor:
+        outputs = [logits_of(member(*inputs, **named)) for member in self.members]
         return self.task.mix(outputs, self.shares.to(outputs[0]))
 
 
 @torch.no_grad()
-def _outputs(module: nn.Module, inputs: Array, dataset: Dataset, config: Config) -> Tensor:
-    examples, size = Examples(inputs, np.zeros(len(inputs))), config.eval.batch_size
+def _outputs(module: nn.Module, inputs: Any, dataset: Dataset, config: Config) -> Tensor:
     dtype = next(own.dtype for own in module.parameters() if own.requires_grad)
-    feed, rows = Feed(dataset, examples, CPU, dtype, False), np.arange(len(inputs))
-    batches = np.split(rows, rows[:: size or CPU_TEST_BATCH][1:])
+
+    def tensor(stored: Array) -> Tensor:
+        if dataset.as_given:
+            return torch.tensor(stored, dtype=dtype if stored.dtype.kind == "f" else None)
+        feed = Feed(dataset, Examples(stored, np.zeros(len(stored))), CPU, dtype, False)
+        return feed.table.convert(feed.table.stored, None)
+
+    def batch(rows: slice) -> Any:
+        return map_inputs(lambda own: tensor(np.ascontiguousarray(own[rows])), inputs)
+
+    size = config.eval.batch_size or CPU_TEST_BATCH
+    starts = range(0, len(each_input(inputs)[0]), size)
     with seeded(config.seed, "predict"):
-        return torch.cat([module(feed.read(batch)[0]) for batch in batches])
+        return torch.cat([call_model(module, batch(slice(at, at + size))) for at in starts])
 
 
 def _in_units(values: Tensor, units: Array) -> Tensor:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from fedrt.base.inputs import Inputs
 from fedrt.engine.context import Context
 from fedrt.engine.effort import Pass
 from fedrt.engine.plan import Shape
@@ -31,7 +32,7 @@ class StackBatch(Batch):
         self.first: StackOutput | None = None
         # Each row's share of its client's mean loss: 0 for padding.
         self.shares = self.supply.read("shares", self.window)
-        self._inputs: dict[bool, Tensor] = {}
+        self._inputs: dict[bool, Inputs] = {}
 
     @staticmethod
     def leading(stack: "Stack", shape: Shape, indices: range) -> "StackBatch":
@@ -44,7 +45,7 @@ class StackBatch(Batch):
         """The pass whose loss is recorded."""
         return next((own.first for own in (self, *self.following) if own.first), None)
 
-    def inputs(self, channels_last: bool) -> Tensor:
+    def inputs(self, channels_last: bool) -> Inputs:
         if channels_last not in self._inputs:
             self._inputs[channels_last] = self.supply.inputs(self.window, channels_last)
         return self._inputs[channels_last]

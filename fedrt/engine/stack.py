@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,12 +33,12 @@ Outcome = tuple[Weights, Rule, dict[str, dict[str, Tensor]]]
 
 def train(engine: "Engine", trainings: Sequence[Training]) -> list[Trained[Rule]]:
     """Trainings of one kind, in falling order of steps."""
-    supply = Supply(engine.training_data, trainings)
-    stack, passes = Stack(engine, trainings, supply), []
-    for step, shape in enumerate(supply.plan.shapes):
-        supply.step = step
-        stack.step(shape)
-        passes.append(stack.passes)
+    with closing(engine.supply(trainings)) as supply:
+        stack, passes = Stack(engine, trainings, supply), []
+        for step, shape in enumerate(supply.plan.shapes):
+            supply.step = step
+            stack.step(shape)
+            passes.append(stack.passes)
     outcomes = [stack.outcome(client) for client in range(len(trainings))]
     return results(trainings, supply.plan, passes, outcomes, stack.loss_sums)
 

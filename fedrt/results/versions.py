@@ -52,6 +52,9 @@ def migrate_settings(settings: Layer) -> Layer:
         settings = {"task.recode": True} | settings
     if isinstance(settings.get("stop.patience"), int):
         settings = {"stop.metric": "loss"} | settings
+    if is_reference(settings.get("data.name", "")):
+        # Every dataset was stored, with one draw of its random transforms.
+        settings = {"data.lazy": False} | settings
     # There, "none" asked for the set's own normalisation.
     unset = {key for key in ("data.mean", "data.std") if str(settings.get(key)).lower() == "none"}
     given = settings.keys() - unset

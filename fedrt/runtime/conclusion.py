@@ -162,7 +162,8 @@ def _caveats(job: Job, rounds: int, window: int, tested: int) -> list[str]:
 def _chance(coordinator: "Coordinator", rows: Rows) -> metrics.Scores:
     """The scores of the best constant answer on these test rows. A user's loss has none."""
     job, engine = coordinator.job, coordinator.worker.engine
-    found = job.task.chance(job.scaled.test.labels, rows) if len(rows) else {}
+    is_known = len(rows) and not job.dataset.outlined
+    found = job.task.chance(job.scaled.test.labels, rows) if is_known else {}
     scores = {name: found.get(name) for name in (metrics.ALWAYS, *engine.judge.described)}
     scores["loss"] = found.get(engine.loss.criterion.name)
     return {f"chance_{name}": value for name, value in scores.items()}

@@ -13,6 +13,7 @@ from fedrt.base.references import spell
 from fedrt.base.toml import flatten
 from fedrt.launcher import torchrun
 from fedrt.launcher.api import objects_in
+from fedrt.launcher.configure import holds_options
 from fedrt.launcher.prepare import load_job
 from fedrt.launcher.settings import OPERATIONAL, under
 from fedrt.launcher.start import Interrupted, saved_layers
@@ -342,7 +343,7 @@ def _axis(key: str, value: Any) -> list[Any]:
 
 def _options(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     """`local={"lr": [0.1, 0.01]}` holds an axis. A mapping of arrays is one dataset."""
-    if isinstance(value, dict) and "x_train" not in value:
+    if holds_options(key, value):
         yield from flatten(value, f"{key}.").items()
     else:
         yield key, value

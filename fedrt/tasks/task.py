@@ -68,6 +68,8 @@ class Task(Part):
 
     def encode(self, dataset: Dataset) -> Dataset:
         """The data with this task's targets. It raises `InputError` if they are of another form."""
+        if dataset.outlined:
+            return dataset
         return relabelled(dataset, lambda labels: labels.reshape(-1, *target_shape(dataset)))
 
     def fit(self, dataset: Dataset, trial: Trial) -> tuple[Self, Dataset]:

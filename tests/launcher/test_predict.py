@@ -223,6 +223,38 @@ def test_tensors_from_python_are_taken_as_they_are(train, inputs):
         result.predict(inputs.abs().byte() + 100)
 
 
+class Two(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.words = torch.nn.Linear(3, 2), torch.nn.Embedding(8, 2)
+
+    def forward(self, x, word):
+        return {"logits": self.layer(x) * self.words(word)}
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_several_inputs_as_examples_or_as_a_batch(train, by_name):
+    x, word = torch.randn(8, 3), torch.arange(8)
+    batch, rows = (x, word), list(zip(x, word, strict=True))
+    if by_name:
+        batch, rows = {"word": word, "x": x}, [{"x": a, "word": b} for a, b in rows]
+    examples = [(row, index % 2) for index, row in enumerate(rows)]
+    result = train(
+        **QUICK | {"model": Two}, data=(examples, examples), clients=2, algorithm="fedem"
+    )
+    for given in (rows, batch):
+        close(result.predict(given, 1), result.personal_model(1)(x, word).detach())
+    with pytest.raises(InputError, match=r"input (1|'word') are missing"):
+        result.predict({"x": x} if by_name else (x,), 1)
+
+
+def test_a_lazy_dataset(train):
+    pixels = torch.randint(256, (8, 5, 5, 3), dtype=torch.uint8)
+    examples = [(Image.fromarray(own.numpy()), index % 2) for index, own in enumerate(pixels)]
+    result = train(**QUICK, data=(examples, examples), clients=2, **{"data.lazy": True})
+    close(result.predict([image for image, _ in examples]), result.predictions().outputs)
+
+
 def test_a_released_run():
     result, images = fedrt.load(RELEASED), load_digits().images[:200]
     inputs = torch.tensor((images[:, None] / 16 - 0.3) / 0.38).float()

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL.Image import Image
 
 from fedrt.base.errors import InputError
 from fedrt.data import arrays, columns, sentences
 from fedrt.data.dataset import Dataset, Examples
+from fedrt.data.fields import plain
 from fedrt.data.formats import images, plays
 from fedrt.data.formats.readers import TABLE_SUFFIXES
-from fedrt.data.queries import values
+from fedrt.data.queries import batches, values
 from fedrt.data.raw import Array
 from fedrt.data.reading import Reading
 
@@ -57,8 +57,10 @@ def as_trained(dataset: Dataset, transform: Transform) -> Dataset:
     return replace(dataset, classes=classes, transform=layout | transform)
 
 
-def encode(rows: Any, dataset: Dataset, reading: Reading) -> Array:
-    """One stored example for each row, in their order."""
+def encode(rows: Any, dataset: Dataset, reading: Reading) -> Any:
+    """One stored example for each row, in their order: an array, or a tuple or a dict of them."""
+    if dataset.lazy and dataset.as_given:
+        return batches.encode(rows, dataset.lazy)
     transform = dataset.transform
     if "columns" in transform:
         table = values.features(rows, transform, reading)
@@ -87,9 +89,9 @@ def _array(rows: Any, transform: Transform, reading: Reading) -> Array:
             rows = list(map(plays.encode, rows))
         elif all(isinstance(row, str | Path | Image) for row in rows):
             return _pixels(rows, transform, reading)
-        rows = list(map(_plain, rows))
+        rows = list(map(plain, rows))
     try:
-        array = np.asarray(_plain(rows))
+        array = plain(rows)
     except ValueError as error:
         raise InputError(
             f"{PLACE} differ in shape. Give each as the training data had it."
@@ -100,12 +102,6 @@ def _array(rows: Any, transform: Transform, reading: Reading) -> Array:
             f"examples of shape {transform['given']['shape']}."
         )
     return array
-
-
-def _plain(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
 
 
 def _pixels(rows: Any, transform: Transform, reading: Reading) -> Array:
