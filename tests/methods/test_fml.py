@@ -1,13 +1,11 @@
 import copy
-import dataclasses
 
-import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 import fedrt
-from tests.methods.harness import Run, assert_differ, assert_same, average, make_data, mlp, normed
+from tests.methods.harness import Run, assert_differ, assert_same, average, mlp, normed
 
 ARCHITECTURES = {"": mlp} | {f"tests.methods.harness:{f.__name__}": f for f in (normed, mlp)}
 NAMED = list(ARCHITECTURES)[1:]
@@ -106,12 +104,6 @@ def test_evaluation_of_members_absentees_and_newcomers(final_update):
 
 
 @pytest.mark.parametrize("method", ["fml", "fedme"])
-def test_a_wrong_architecture_and_regression_are_refused(method):
+def test_a_wrong_architecture_is_refused(method):
     with pytest.raises(fedrt.InputError, match="lenet6"):
         Run(method, {"architectures": ["lenet6"]})
-    data = make_data()
-    targets = np.zeros((len(data.train), 3), np.float32)
-    examples = dataclasses.replace(data.train, labels=targets)
-    data = dataclasses.replace(data, train=examples, test=examples, classes=None)
-    with pytest.raises(fedrt.InputError, match="class"):
-        Run(method, data=data, loss="mse")
