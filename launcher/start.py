@@ -91,10 +91,10 @@ def start_job(
             removable = not resumed
             if job.privacy:
                 folder.keep_to_owner()
-            if resumed:
-                folder.withdraw_stop()
-            else:
+            if not resumed:
                 folder.write_config(job.config)
+            elif folder.stop_request() and not _only_rescores(job, StoredRun(folder.path)):
+                folder.withdraw_stop()
             if world:
                 world = torchrun.announce(job, folder, world)
                 pin(placement.seats[0].cores, job.config.engine.threads or 1)
@@ -109,6 +109,13 @@ def start_job(
             _remove_if_unused(folder)
         raise
     return folder.path
+
+
+def _only_rescores(job: Job, run: StoredRun) -> bool:
+    """Asking a stopped run for other metrics must not train its models on."""
+    metrics = job.config.eval.model_dump()["metrics"]
+    extended = job.config.rounds != run.settings["rounds"]
+    return not (extended or metrics == run.settings.get("eval.metrics"))
 
 
 def _callbacks(

@@ -19,7 +19,6 @@ def released(figures: dict[str, Any], public_test: bool) -> dict[str, Any]:
     shown = _PUBLIC
     if public_test:
         names = (ALWAYS, *figures.get("scored", ()))
-        scores = (f"{kind}_{name}" for kind in ("global", "final", "chance") for name in names)
-        # A user's metric may share its name with a table, such as final_evaluation.
-        shown = shown | _OF_GLOBAL_MODEL | {k for k in scores if type(figures.get(k)) is not dict}
+        scores = {f"{kind}_{name}" for kind in ("global", "final", "chance") for name in names}
+        shown = shown | _OF_GLOBAL_MODEL | scores
     return {key: value for key, value in figures.items() if key in shown}

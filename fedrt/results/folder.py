@@ -21,23 +21,13 @@ from fedrt.base import locks
 from fedrt.base.errors import InputError
 from fedrt.base.options import Options
 from fedrt.results.files import atomic, finite, guard_cell, to_json
+from fedrt.results.metrics import CLIENT_COLUMNS, METRIC_COLUMNS
 from fedrt.results.stored import DIVERGED, StoredRun, resume_command
 from fedrt.results.versions import FORMAT_VERSION
 
 RUNS = Path("runs")
 LOCK, SECRET, STOP = ".lock", "privacy.secret", "stop.json"
 LOCK_FILES = {LOCK, LOCK + locks.LEASE}
-# fmt: off
-CLIENT_COLUMNS = (
-    "client", "train_size", "test_size", "rounds", "accuracy", "payload_down", "payload_up", "loss",
-    "validation_accuracy", "validation_loss", "accuracy_before_finetune", "loss_before_finetune",
-    "validation_accuracy_before_finetune", "validation_loss_before_finetune", "newcomer", "name",
-    "class_counts", "chance_accuracy", "chance_loss",
-)
-METRIC_COLUMNS = (
-    "{}", "validation_{}", "{}_before_finetune", "validation_{}_before_finetune", "chance_{}",
-)
-# fmt: on
 
 
 @dataclass(frozen=True)
@@ -134,7 +124,7 @@ class RunFolder:
 
     def withdraw_stop(self) -> None:
         """Once it has been carried out."""
-        if StoredRun(self.path).finished and self.stop_request():
+        if StoredRun(self.path).finished:
             (self.path / STOP).unlink()
 
     def write_model(self, module: nn.Module, transform: dict[str, Any]) -> str:

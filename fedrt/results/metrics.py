@@ -6,10 +6,33 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from fedrt.base.errors import InputError
+
 Scores: TypeAlias = dict[str, Any]
 FLOPS = ("client_flops", "server_flops")
 # Every record and summary has keys for it, whatever the task, since users' programs read them.
 ALWAYS = "accuracy"
+# fmt: off
+CLIENT_COLUMNS = (
+    "client", "train_size", "test_size", "rounds", "accuracy", "payload_down", "payload_up", "loss",
+    "validation_accuracy", "validation_loss", "accuracy_before_finetune", "loss_before_finetune",
+    "validation_accuracy_before_finetune", "validation_loss_before_finetune", "newcomer", "name",
+    "class_counts", "chance_accuracy", "chance_loss",
+)
+METRIC_COLUMNS = (
+    "{}", "validation_{}", "{}_before_finetune", "validation_{}_before_finetune", "chance_{}",
+)
+# fmt: on
+
+
+def require_free(names: Collection[str]) -> None:
+    """A metric's figure must not take the place of another, nor lose its own."""
+    patterns = (*METRIC_COLUMNS[1:], "{}_spread")
+    # The summary has final_evaluation.
+    taken = {*CLIENT_COLUMNS, "test_loss", "evaluation"} - {ALWAYS, "loss"}
+    taken |= {pattern.format(name) for pattern in patterns for name in names}
+    if clashes := taken.intersection(names):
+        raise InputError(f"The results use '{min(clashes)}' already. Rename your metric.")
 
 
 def mean(values: Iterable[Any]) -> Any:

@@ -71,9 +71,16 @@ def migrate_transform(transform: dict[str, Any]) -> Layer:
 
 def migrate_record(record: dict[str, Any]) -> dict[str, Any]:
     """A round of format 1 may lie in a later folder, once its run has been resumed."""
-    if record.get("test_loss") is not None and not isinstance(record.get("metrics"), dict):
+    if "client_flops" not in record:
+        record = migrate_figures(record)
+    if record.get("test_loss") is not None and "metrics" not in record:
         record = record | {"metrics": migrate_scores(record["accuracy"])}
     return record | {key: record.get(key) for key in _UNKNOWN_COSTS}
+
+
+def migrate_figures(figures: dict[str, Any]) -> dict[str, Any]:
+    """Those of a method, to which format 1 left the name `metrics`."""
+    return {"recorded_metrics" if key == "metrics" else key: own for key, own in figures.items()}
 
 
 def former_validation_losses(records: Iterable[dict[str, Any]]) -> Iterator[tuple[int, float]]:

@@ -14,6 +14,7 @@ from fedrt.results.folder import RunFolder, serialize
 from fedrt.results.identity import FILE, Identity, differences, release_hint
 from fedrt.results.observers import Observer
 from fedrt.results.stored import Damaged, StoredRun
+from fedrt.results.versions import migrate_figures
 from fedrt.runtime import outliers
 from fedrt.runtime.checkpoints import Checkpoints
 from fedrt.runtime.conclusion import conclude
@@ -234,9 +235,11 @@ class Coordinator:
             record |= metrics.curves("personalized", names, scores)
         # A checkpoint holds its own round's record, so its time is booked to the next round.
         record |= self._settle()
-        if taken := record.keys() & activity.figures.keys():
+        figures = migrate_figures(activity.figures)
+        # A note that few rounds have must not end a run halfway.
+        if taken := (record.keys() - {"undefined"}) & figures.keys():
             raise RunError(f"fed.record cannot set '{min(taken)}', which fedrt records. Rename it.")
-        record |= activity.figures
+        record |= figures
         if validation:
             # The key that Centralized's records have always had.
             record.setdefault("validation_loss", validation["loss"])

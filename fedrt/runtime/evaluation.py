@@ -55,7 +55,7 @@ class Evaluator:
     def validate(self) -> Scores:
         """The global model on the members' pooled rows, or the mean over their own models."""
         model = None if self._overrides("serve", "personal") else self.global_model()
-        if model is None:
+        if model is None or not len(self.job.pooled_validation_rows):
             clients = self.clients()
             scores = self._ask(VALIDATE, clients)[1].values() if clients else ()
             return {name: mean(own[name] for own in scores) for name in self.judge.described}

@@ -32,7 +32,7 @@ from fedrt.simulation.privacy import Gaussian
 from fedrt.tasks import Task
 from fedrt.tasks.task import stratified
 
-# Up to this many clients, a run that names no cohort takes them all.
+# Up to this many clients, a run that names no cohort takes them all, and all are validated.
 EVERYONE = 100_000
 OF_CODE = ("identity", "code", "model_code", "metrics_code")
 
@@ -147,15 +147,18 @@ class Job:
 
     @cached_property
     def _all_validation_rows(self) -> Rows:
-        return self._validation_rows_of(min(self.members, self.config.eval.clients))
+        return self._validation_rows_of(range(min(self.members, self.config.eval.clients)))
 
     @cached_property
     def pooled_validation_rows(self) -> Rows:
         """Those that score the global model."""
-        return self._validation_rows_of(self.members)
+        if self.members <= EVERYONE:
+            return self._validation_rows_of(range(self.members))
+        random = stream(self.config.seed, "validated")
+        return self._validation_rows_of(self.draw(random, self.config.eval.clients or 1))
 
-    def _validation_rows_of(self, clients: int) -> Rows:
-        return np.concatenate([self.partition.rows(c, "validation") for c in range(clients)])
+    def _validation_rows_of(self, clients: Sequence[int]) -> Rows:
+        return np.concatenate([self.partition.rows(client, "validation") for client in clients])
 
     @cached_property
     def fleet(self) -> Fleet | None:
@@ -189,7 +192,9 @@ class Job:
             tried *= 2
 
     def engine(self, device: torch.device) -> Engine:
-        return build_engine(self.config, self.task, self.scaled, device)
+        engine = build_engine(self.config, self.task, self.scaled, device)
+        metrics.require_free(engine.judge.described)
+        return engine
 
     @cached_property
     def identity(self) -> Identity:

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fedrt import tasks
 from fedrt.base.errors import InputError, unknown
+from fedrt.base.references import is_reference
 from fedrt.launcher.settings import under
 from fedrt.results.versions import RENAMED
 from fedrt.studies.criteria import Criteria
@@ -66,6 +68,7 @@ def compare(
     baseline: str | None,
 ) -> Comparison:
     _unify_paths(entries)
+    _unify_losses(entries)
     keys = list(dict.fromkeys(key for entry in entries for key in entry.config))
     chosen, selector = _selection(entries, keys, select)
     if selector and not chosen:
@@ -86,7 +89,10 @@ def compare(
 
     variants: dict[str, list[str]] = {}
     for method, own in _group(entries, lambda entry: entry.method).items():
-        variant = _telling(own, [key for key in keys if not under(key, INCIDENTAL)], where)
+        # Runs that neither stop nor keep a round lack a stop.metric, and do not differ by that.
+        several = len({entry.config.get("stop.metric") for entry in own} - {None}) > 1
+        idle = INCIDENTAL if several else (*INCIDENTAL, "stop.metric")
+        variant = _telling(own, [key for key in keys if not under(key, idle)], where)
         # The number of workers, say, makes rows only where it is all that tells two runs apart.
         twins = _values([*conditions, *variant, *chosen, "seed"])
         incidental = [key for key in keys if under(key, INCIDENTAL)]
@@ -283,6 +289,18 @@ def _unify_paths(entries: list[Entry]) -> None:
     for entry in entries:
         if (mark := entry.summary.identity.get("data")) and "data.path" in entry.config:
             entry.config["data.path"] = places.setdefault(mark, entry.config["data.path"])
+
+
+def _unify_losses(entries: list[Entry]) -> None:
+    """To name the task's default loss changes nothing. A failed run has the others' task."""
+    plain = (own for own in entries if not is_reference(own.config.get("task.name", "auto")))
+    for members in _group(plain, _values(["data.name", "data.path", "data.label"])).values():
+        kinds = {entry.summary.task for entry in members} - {None}
+        if len(kinds) == 1 and any(entry.config.get("loss") == "auto" for entry in members):
+            default = next(iter(tasks.choose(*kinds).built_in_losses), "auto")
+            for entry in members:
+                if entry.config.get("loss") == default:
+                    entry.config["loss"] = "auto"
 
 
 def _one_a_seed(entries: list[Entry]) -> tuple[list[Entry], list[Run]]:

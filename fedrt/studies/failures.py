@@ -1,6 +1,7 @@
 """Tells a seed that diverged, or collapsed to chance, from one that learned."""
 
 import math
+from collections.abc import Sequence
 
 from fedrt.results.metrics import ALWAYS, mean
 from fedrt.studies.figures import Entry
@@ -20,25 +21,26 @@ def failure_of(entry: Entry, kind: str, metric: str) -> str | None:
     losses = [abs(own.train_loss) for own in entry.run.kept_rounds if own.train_loss]
     if losses and losses[-1] > BLOWN_UP * max(losses[0], 1):
         return f"{DIVERGED} to a training loss of {losses[-1]:.3g}"
-    name = _witness(entry, metric)
-    if kind == "global" or not (entry.tuned or entry.summary.personalizes):
-        return _global_failure(entry, name)
-    return _personal_failure(entry, name)
+    shared = kind == "global" or not (entry.tuned or entry.summary.personalizes)
+    failure = _global_failure if shared else _personal_failure
+    causes = [failure(entry, name) for name in _witnesses(entry, metric) or [None]]
+    return causes[0] if all(causes) else None
 
 
-def _witness(entry: Entry, metric: str) -> str | None:
-    """The metric that is held against chance, beside the loss."""
+def _witnesses(entry: Entry, metric: str) -> Sequence[str | None]:
+    """The metrics that are held against chance, beside the loss. Any one can clear a model."""
     summary = entry.summary
-    names = [metric]
-    # Alone, the task's own metric could condemn a model that was trained for another.
-    if summary.scores.get("chance_loss") is not None:
-        names.append(summary.fairness_metric)
-    for name in (own for own in names if own != "loss" and own in summary.scored):
+    known = [
+        name
+        for name in dict.fromkeys([metric, summary.fairness_metric, *summary.scored])
+        if name != "loss" and name in summary.scored and summary.scored[name].better
         # Format 1 has no chance level, but its training labels tell one.
-        known = summary.scores.get(f"chance_{name}") is not None or _counts_hits(entry, name)
-        if known and summary.scored[name].better:
-            return name
-    return None
+        if summary.scores.get(f"chance_{name}") is not None or _counts_hits(entry, name)
+    ]
+    if summary.scores.get("chance_loss") is not None:
+        return known[:1]
+    # Alone, the others could condemn a model that was trained for the one that ranks.
+    return known if metric in known else []
 
 
 def _global_failure(entry: Entry, name: str | None) -> str | None:
@@ -90,13 +92,14 @@ def _at_chance(
     if value is None:
         return None
     scored = entry.summary.scored[name]
-    if chance is not None:
+    if chance is not None and (chance_loss is not None or name != ALWAYS):
         collapsed = scored.better * (value - chance) < ABOVE * _room(scored, chance)
     else:
-        # A constant answer scores one class's share.
+        # A constant answer scores one class's share. A loss that favours rare ones may score less.
         counts = [own.class_counts for own in entry.run.clients if own.class_counts]
         totals = [sum(column) for column in zip(*counts, strict=False)]
-        shares = (100 * total / sum(totals) for total in totals if total)
+        shares = [100 * total / sum(totals) for total in totals if total]
+        shares += [] if chance is None else [chance]
         collapsed = any(abs(value - share) < ABOVE * (100 - share) for share in shares)
     return f"collapsed to chance, {_at(entry, name, value)}" if collapsed else None
 

@@ -53,6 +53,9 @@ def is_tunable(key: str) -> bool:
 def comparable(settings: Layer) -> Layer:
     """Without what tells no two runs apart. `auto` took the place of `cross_entropy`."""
     kept = {key: value for key, value in settings.items() if key not in IMMATERIAL}
+    if kept.get("data.lazy") is False:
+        # It is the default for most data, and for the rest the data's digest shows it.
+        del kept["data.lazy"]
     return kept | ({"loss": "auto"} if kept.get("loss") == "cross_entropy" else {})
 
 

@@ -98,12 +98,11 @@ def plan(grid: Grid, folder: Path) -> Plan:
 def _telling_apart(settings: Layer, varying: set[str]) -> Layer:
     """Without the settings that only spell out what holds anyway, or change nothing learnt."""
     kept = comparable(settings)
-    if "task.recode" in varying & settings.keys():
-        kept["task.recode"] = settings["task.recode"]
+    kept |= {k: settings[k] for k in ("task.recode", "data.lazy") if k in varying & settings.keys()}
     if any(under(key, ("stop", "keep")) for key in kept):
         # Here the metrics do change it, since the first of them picks the round.
         kept["stop.metric"] = kept.get("stop.metric") or settings.get("eval.metrics") or "loss"
-    usual = {"task.name": "auto", "stop.metric": "loss"}
+    usual = {"task.name": "auto", "stop.metric": "loss", "data.collate_fn": None}
     # A section's name is listed once any of its options is set, and the metrics must not do that.
     if [key for key in kept if under(key, ("eval",))] == ["eval.name"]:
         usual["eval.name"] = "current"

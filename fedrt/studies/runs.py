@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictStr
 from fedrt.base.errors import InputError
 from fedrt.base.toml import Layer
 from fedrt.results.disclosure import released
-from fedrt.results.metrics import ALWAYS
+from fedrt.results.metrics import ALWAYS, METRIC_COLUMNS
 from fedrt.results.stored import StoredRun
 from fedrt.studies.manifest import Manifest
 
@@ -20,13 +20,10 @@ from fedrt.studies.manifest import Manifest
 DIGESTS = ("identity", "split_sha256", "model_code")
 DEEPEST = 4
 RECORDED = "recorded"
-# Where a metric's name goes, in the summary's keys and in the columns of clients.csv.
+# Where a metric's name goes in the summary's keys.
 # fmt: off
 IN_SUMMARY = (
     "global_{}", "final_{}", "personalized_{}", "validation_{}", "newcomer_{}", "chance_{}",
-)
-IN_CLIENTS = (
-    "{}", "validation_{}", "{}_before_finetune", "validation_{}_before_finetune", "chance_{}",
 )
 # fmt: on
 
@@ -196,7 +193,7 @@ def read_run(folder: Path) -> Run:
             raise ValueError(f"it does not hold rounds 1 to {summary.rounds}")
     with stored.reading("clients.csv"):
         clients = [
-            Client.model_validate(own | {"scores": _scores(own, IN_CLIENTS, summary.scored)})
+            Client.model_validate(own | {"scores": _scores(own, METRIC_COLUMNS, summary.scored)})
             for own in ([] if secret else stored.clients)
         ]
     return Run(folder, config, rounds, summary, clients, stored.transform, None)
@@ -220,7 +217,7 @@ def _scores(found: dict[str, Any], patterns: Iterable[str], names: Iterable[str]
 def _figures(record: dict[str, Any], config: Layer) -> Figures:
     """What fedrt has not put there, the method has."""
     record = dict(record)
-    scores = record.pop("metrics") if isinstance(record.get("metrics"), dict) else {}
+    scores = record.pop("metrics", {})
     scores = {ALWAYS: record.pop(ALWAYS, None), **scores, "loss": record.pop("test_loss", None)}
     curves = {"personalized_": "eval.personal_every", "validation_": "eval.convergence"}
     ours = tuple(prefix for prefix, key in curves.items() if config.get(key))

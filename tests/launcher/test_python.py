@@ -20,6 +20,7 @@ import fedrt
 from fedrt.algorithms.fedprox import FedProx
 from fedrt.launcher.prepare import load_job
 from fedrt.launcher.shipping import Shipment
+from fedrt.results.versions import migrate_record
 from tests.support import constant_clients
 
 
@@ -141,6 +142,28 @@ def test_a_method_cannot_overwrite_a_recorded_figure(train):
 
     with pytest.raises(fedrt.RunError, match="cannot set 'accuracy'"):
         train(algorithm=Boasting, **constant_clients(1))
+
+
+def test_a_method_of_format_1_may_record_metrics(train):
+    class Recording(fedrt.FedAvg):
+        def server(self, fed):
+            fed.record(metrics={"accuracy": -1})
+
+    (new,) = train(algorithm=Recording, rounds=1, model="linear").rounds
+    old = migrate_record({"accuracy": new["accuracy"], "test_loss": 1, "metrics": {"accuracy": -1}})
+    for record in (new, old):
+        assert record["metrics"] == {"accuracy": new["accuracy"]}
+        assert record["recorded_metrics"] == {"accuracy": -1}
+
+
+@pytest.mark.parametrize("name", ["train_size", "evaluation", "validation_auc"])
+def test_a_metric_cannot_take_the_place_of_another_figure(train, name):
+    def metric(outputs, labels):
+        return 1
+
+    metric.__name__ = metric.__qualname__ = name
+    with pytest.raises(fedrt.InputError, match=f"use '{name}' already"):
+        train(eval={"metrics": [metric, "auc"]})
 
 
 CELL = """

@@ -57,6 +57,12 @@ def test_a_callback_sees_the_model_and_stops_a_run_that_can_go_on(train, short, 
     assert hashes(resumed) == hashes(train(**STATEFUL))
 
 
+def test_other_metrics_score_a_stopped_run_and_do_not_train_it_on(train, short):
+    folder = train(on_round=Watcher(), **STATEFUL).folder
+    scored = fedrt.resume(folder, quiet=True, eval={"metrics": ["f1"]})
+    assert (hashes(scored), next(iter(scored.summary["metrics"]))) == (hashes(short), "f1")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="ranks are forked only on Linux")
 @pytest.mark.parametrize(
     ("owner", "name", "due"),

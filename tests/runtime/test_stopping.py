@@ -12,6 +12,7 @@ import fedrt
 from fedrt import Algorithm, FedAvg, InputError, RunError
 from fedrt.algorithms.centralized import Centralized
 from fedrt.launcher.configure import configure
+from fedrt.launcher.prepare import load_job
 from fedrt.launcher.settings import read_source
 from fedrt.runtime.snapshot import Snapshot
 from fedrt.runtime.store import Key, Store
@@ -205,6 +206,11 @@ def test_the_best_round_survives_an_interruption_and_an_extension(train, tmp_pat
     resumed, unbroken = resume(resume(tmp_path / "out", NOISY), NOISY, rounds=7), train(**settings)
     assert (hashes(resumed), ending(resumed)) == (hashes(unbroken), ending(unbroken))
     assert without_costs(resumed.rounds) == without_costs(unbroken.rounds)
+
+
+def test_a_million_clients_are_validated_by_a_sample():
+    settings = {"partition": "resample", "clients": 10**6, "cohort": 2, "eval.clients": 7}
+    assert len(load_job([settings | HELD_OUT]).pooled_validation_rows) == 7 * 30
 
 
 def test_a_snapshot_holds_only_what_has_changed_since(tmp_path):

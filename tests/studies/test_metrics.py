@@ -16,7 +16,7 @@ from fedrt.studies.grid import split_values
 from fedrt.studies.running import Sweep
 from tests.studies.conftest import CONFIG
 
-HIGHER = {"auc": True, "f1": True, "mae": False, "loss": False, "margin": None}
+HIGHER = {"accuracy": True, "auc": True, "f1": True, "mae": False, "loss": False, "margin": None}
 
 
 @pytest.fixture
@@ -33,6 +33,7 @@ def write(runs):
         lead = next(iter(tests))
         records = [
             {"round": n, "clients": [0], "metrics": means | {lead: value}, "test_loss": 1.0}
+            | {"client_flops": None}
             | dict(recorded)
             for n, value in enumerate(curve or [means[lead]], 1)
         ]
@@ -52,7 +53,9 @@ def write(runs):
             writer.writeheader()
             writer.writerows(rows)
         summary = {"format_version": 2, "rounds": len(records), "personalizes": False}
-        summary["scored"] = {name: {"higher": HIGHER[name], "unit": ""} for name in tests}
+        summary["scored"] = {
+            n: {"higher": HIGHER[n], "unit": "%" * (n == "accuracy")} for n in tests
+        }
         summary |= {f"{k}_{name}": own for name, own in means.items() for k in ("global", "final")}
         (folder / "summary.json").write_text(json.dumps(summary | dict(more)))
 
@@ -142,6 +145,30 @@ def test_a_seed_collapses_by_the_metric_that_ranks(write, runs):
     assert table(runs, "failed_seeds", metric="f1") == [("FedAvg", 0)]
 
 
+def test_a_loss_that_favours_a_rare_class_does_not_collapse_by_accuracy(write, runs):
+    chance = {"chance_accuracy": 95, "chance_auc": 0.5}
+    write("fedavg", accuracy=(80, 80), more=chance)
+    write("fedprox", accuracy=(95, 95), auc=(0.9, 0.9), more=chance)
+    write("moon", accuracy=(95, 95), auc=(0.5, 0.5), more=chance)
+    assert table(runs, "failed_seeds") == [("FedProx", 0), ("FedAvg", 0), ("MOON", 1)]
+
+
+def test_spelling_out_a_default_makes_no_other_setting(write, runs):
+    spellings = [{"loss": "auto"}, {"loss": "mse", "data.lazy": False}, {"loss": "mae"}]
+    for seed, config in enumerate(spellings):
+        write(seed=seed, mae=(1, 1), config=config, more={"task": "values"})
+    assert table(runs, "setting", "seeds") == [
+        ("FedAvg", "loss=auto", 2),
+        ("FedAvg", "loss=mae", 1),
+    ]
+
+
+def test_select_chooses_between_stopping_and_not(write, runs):
+    write(auc=(1, 1), valid={"auc": 0.5})
+    write(auc=(0.5, 0.5), valid={"auc": 1}, config={"stop.patience": 2, "stop.metric": "auc"})
+    assert table(runs, "global_auc", select="stop.patience") == [("FedAvg", 0.5)]
+
+
 def test_select_goes_by_validation_or_a_recorded_figure(write, runs):
     for rate, auc, mae, drift, test in (
         (1, 0.9, 3, 2, 0.1),
@@ -181,7 +208,7 @@ def names(runs, **axes):
 
 
 def test_runs_keep_the_names_that_format_1_gave_them(runs):
-    same = {"loss": "cross_entropy", "task": "auto", "task.recode": "true"}
+    same = {"loss": "cross_entropy", "task": "auto", "task.recode": "true", "data.lazy": "false"}
     for axes in ({}, *({k: v} for k, v in same.items()), {"eval.metrics": "[auc,f1]"}):
         assert names(runs, **axes) == ["c15daf846a"]
     patience = {"algorithm.patience": "1,2", "partition.validation": "0.2"}
@@ -190,7 +217,7 @@ def test_runs_keep_the_names_that_format_1_gave_them(runs):
         "4aca89b8fb",
         "faec5b506b",
     ]
-    assert len(names(runs, **{"task.recode": "true,false"})) == 2
+    assert len(names(runs, **{"task.recode": "true,false", "data.lazy": "none,false"})) == 4
     with pytest.raises(fedrt.InputError, match=r"eval.metrics=\[auc,f1\]"):
         names(runs, **{"eval.metrics": "auc,f1"})
 
@@ -231,7 +258,7 @@ def test_a_sweep_says_which_metric_a_stored_run_lacks(runs):
 
 
 def test_a_private_run_shows_only_the_global_models_scores_on_a_public_test_set():
-    public = {"scored": {"auc": {}, "evaluation": {}}, "metrics": {"auc": 0.5}, "global_auc": 0.5}
+    public = {"scored": {"auc": {}}, "metrics": {"auc": 0.5}, "global_auc": 0.5}
     public |= {"final_auc": 0.5, "chance_auc": 0.5}
     private = {"personalized_auc": 1, "validation_auc": 1, "newcomer_auc": 1, "fairness": {}}
     private |= {"undefined": ["3 clients"], "notes": ["3"], "final_evaluation": {"bytes": 3}}
