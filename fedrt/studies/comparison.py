@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedrt import tasks
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.references import is_reference
 from fedrt.launcher.settings import under
@@ -35,6 +34,8 @@ T = TypeVar("T")
 # Without a target of the user's, it falls short of the best federated method's last score by this.
 TARGET_SHORTFALL = 0.1
 VERSION = "data, split or model"
+# The tasks know these, but a report imports no torch.
+DEFAULT_LOSSES = {"values": "mse", "binary": "bce", "multilabel": "bce"}
 
 
 @dataclass(frozen=True)
@@ -297,7 +298,7 @@ def _unify_losses(entries: list[Entry]) -> None:
     for members in _group(plain, _values(["data.name", "data.path", "data.label"])).values():
         kinds = {entry.summary.task for entry in members} - {None}
         if len(kinds) == 1 and any(entry.config.get("loss") == "auto" for entry in members):
-            default = next(iter(tasks.choose(*kinds).built_in_losses), "auto")
+            default = DEFAULT_LOSSES.get(kinds.pop() or "", "auto")
             for entry in members:
                 if entry.config.get("loss") == default:
                     entry.config["loss"] = "auto"
