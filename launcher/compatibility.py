@@ -9,7 +9,8 @@ from fedrt.simulation.compression import Code
 
 ASKED_CLIENTS = 10_000
 LACKS = {
-    "labels": "a class for each example, and these targets are none. Choose another",
+    "labels": "a class for each example, and these targets are none. If they are, list them in "
+    "data.classes",
     "classes": "an output for each class, as task=classes has. Choose another",
     "numbers": "numeric inputs, and these are tokens. Choose another",
     "validation": "validation data. Set partition.validation=0.2, with clients of two examples "

@@ -13,6 +13,10 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
 
+def _spelt(value: Any) -> Any:
+    return str(value) if isinstance(value, bool) else value
+
+
 def _unlisted(value: Any) -> Any:
     return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 
@@ -59,7 +63,7 @@ class Reading(Part):
     """Columns of a table to read as categories, whatever they hold."""
     classes: Several[str] | None = Field(None, min_length=2)
     """The labels, in the order of the model's outputs. By default, those that the data has."""
-    positive: Several[str] | None = Field(None, min_length=1)
+    positive: Several[Annotated[str, BeforeValidator(_spelt)]] | None = Field(None, min_length=1)
     """The labels that count as positive. All others are negative, which makes the task binary."""
     scale: Literal["pooled", "client"] = "pooled"
     """Whose training rows standardise a table's numbers. Privacy makes `client` the default."""

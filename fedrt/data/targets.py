@@ -10,6 +10,7 @@ from fedrt.data import columns, labels
 from fedrt.data.raw import TEXT, Array, Rows, Table, is_text
 from fedrt.data.reading import Reading
 from fedrt.data.spelling import listed, meaning
+from fedrt.data.unlabelled import NO_LABEL
 
 Form = Literal["classes", "values", "given"]
 """Numbered classes; real numbers, which a table standardises; or numbers as they are."""
@@ -74,14 +75,13 @@ def as_classes(
         found, names = labels.as_classes(found, fixed, place)
     if not reading.positive:
         return found, {"classes": names}
-    # By meaning, so that 1 names a label of 1.0 and "Yes" one of "yes".
-    meanings = [meaning(str(name)) for name in names]
-    if strange := [name for name in reading.positive if meaning(name) not in meanings]:
+    meanings = [_meaning(str(name)) for name in names]
+    if strange := [name for name in reading.positive if _meaning(name) not in meanings]:
         raise InputError(
             f"data.positive has '{strange[0]}', which is no label of {place}. "
             f"Choose from: {listed(names, 20)}."
         )
-    counts = np.isin(np.array(meanings, TEXT), [meaning(name) for name in reading.positive])
+    counts = np.isin(np.array(meanings, TEXT), [_meaning(name) for name in reading.positive])
     if counts.all():
         raise InputError(f"data.positive lists every label of {place}. Leave out the negative.")
     negative, positive = (
@@ -89,6 +89,12 @@ def as_classes(
     )
     notes.append(f"Positive labels: {listed(positive, 10)}. Negative: {listed(negative, 10)}.")
     return counts[found].astype(np.int64), {"classes": [0, 1], "positive": positive}
+
+
+def _meaning(label: str) -> str:
+    """So that 1 names a label of 1.0 or True, and "Yes" one of "yes"."""
+    found = meaning(label)
+    return {"false": "0", "true": "1"}.get(found, found)
 
 
 def as_numbers(found: Array, form: Form, place: str) -> Array:
@@ -107,6 +113,8 @@ def standardised(
 ) -> tuple[list[Rows], dict[str, Any]]:
     """Numbers as they are stored, and what the transform says of them. Training comes first."""
     train, transform = parts[0], {}
+    if form == "values" and train.labels.min() == NO_LABEL:
+        notes.append(f"Targets of {NO_LABEL} count as numbers. Leave out rows that have none.")
     if form == "values" and isinstance(train.inputs, Table):
         target = transform["target"] = _scaling(train.labels, reading)
         how = "within each client, and losses and metrics are on that scale"
@@ -115,8 +123,10 @@ def standardised(
         notes.append(f"The target is standardised {how}.")
         centre, spread = (np.array(target.get(*own)) for own in (("mean", 0), ("std", 1)))
         parts = [replace(rows, labels=(rows.labels - centre) / spread) for rows in parts]
-    # Numbers that are scaled later must keep their digits until then.
-    if train.labels.dtype.kind == "f" and "scale" not in transform.get("target", {}):
+    # Numbers that are scaled later must keep their digits until then, and a user's loss all theirs.
+    keeps_digits = form == "given" and train.labels.dtype == np.float64
+    keeps_digits |= "scale" in transform.get("target", {})
+    if train.labels.dtype.kind == "f" and not keeps_digits:
         parts = [replace(rows, labels=rows.labels.astype(np.float32)) for rows in parts]
     return parts, transform
 

@@ -180,12 +180,16 @@ class Engine:
     def forward(
         self, architecture: Architecture, bound: Bound, inputs: Inputs, context: Context
     ) -> tuple[Tensor, Tensor]:
-        if not self.bfloat16:
-            return architecture.run(bound, inputs, context)
-        # Autocast's cache would hold on to the weights of an earlier step.
-        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False):
+        if self.bfloat16:
+            # Autocast's cache would hold on to the weights of an earlier step.
+            with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False):
+                logits, features = architecture.run(bound, inputs, context)
+            logits, features = logits.to(self.dtype), features.to(self.dtype)
+        else:
             logits, features = architecture.run(bound, inputs, context)
-        return logits.to(self.dtype), features.to(self.dtype)
+        # A model that ends in squeeze() loses the axis of a batch of one.
+        is_lost = context.clients == context.width == 1 and logits.shape[:1] != (1,)
+        return logits[None] if is_lost else logits, features
 
     def batches(self, training: Training) -> Iterator[tuple[Inputs, Tensor]]:
         if not training.steps:

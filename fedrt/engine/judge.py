@@ -26,6 +26,9 @@ class Judge:
     def __init__(self, loss: Loss, dataset: Dataset, asked: Sequence[Any]) -> None:
         self.loss, self.task, self.dataset = loss, loss.task, dataset
         classes = dataset.classes or dataset.outputs
+        if self.task.kind == "positions":
+            # The model's, since a private run must not show the largest label that a client has.
+            classes = self.task.view(loss.criterion.outputs, loss.criterion.targets)[0].shape[1]
         self.scorer = Scorer([*asked, *self.task.metrics], self.task.kind, classes)
         self.described = self.scorer.described.copy()
         self.described[LOSS] = {"higher": False, "unit": ""}

@@ -43,7 +43,7 @@ class Loss:
         if self.compiled and not smoothing and logits.dim() == 2 and logits.dtype == torch.float32:
             return kernels.cross_entropy(logits, labels)
         found = self.criterion(logits, labels, smoothing)
-        return found.reshape(1).expand(len(labels)) if self.criterion.reduces else found
+        return found.reshape(-1).expand(len(labels))
 
     def weights(self, labels: Tensor) -> Tensor | None:
         return self.task.counted(labels) if self.weighs else None

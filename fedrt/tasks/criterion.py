@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.references import describe, is_reference, resolve, spell
 from fedrt.tasks import losses
-from fedrt.tasks.task import Task
+from fedrt.tasks.task import Task, squeezed
 
 AUTO = "auto"
 NAMES = ("bce", "cross_entropy", "mae", "mse")
@@ -44,10 +44,15 @@ class Criterion:
         # With as many examples as some axis is long, a wrong broadcast would go unseen.
         taken = {*outputs.shape[1:], *targets.shape[1:]}
         count = next((n for n in range(len(targets), 1, -1) if n not in taken), len(targets))
-        self._outputs, self._targets = outputs.detach()[:count].nan_to_num(0.5), targets[:count]
+        self.outputs, self.targets = outputs.detach()[:count].nan_to_num(0.5), targets[:count]
         self._shape: tuple[int, ...] | None = None
-        self._floats = False
+        self._dtype: torch.dtype | None = None
+        self._squeezes = False
         shape = self._settle().shape
+        # A loss that calls squeeze() loses the axis of a batch of one, so its targets must too.
+        one = self.outputs[:1].clone(), self.targets[:1].clone()
+        self._squeezes = not self.built_in and self.one_by_one(*one) is None
+        self._squeezes &= self.one_by_one(*one) is not None
         self.reduces = shape.numel() == 1
         if not self.reduces and shape[0] != count:
             raise InputError(
@@ -64,13 +69,14 @@ class Criterion:
         elif self.built_in:
             found = self.function(*self.task.view(outputs, targets))
         else:
-            found = self.function(outputs, self.handed(outputs, targets))
+            found = self._own(outputs, targets.to(self._dtype or targets.dtype))
         return found.flatten(1).mean(1) if found.dim() > 1 else found
 
-    def handed(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The targets as the user's loss takes them."""
+    def _own(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self._squeezes and len(targets) == 1:
+            return self.function(outputs, targets.squeeze())[None]
         targets = targets if self._shape is None else targets.reshape(len(targets), *self._shape)
-        return targets.to(outputs.dtype) if self._floats else targets
+        return self.function(outputs, targets)
 
     def require_smoothing(self) -> None:
         if self.function not in losses.SMOOTHED:
@@ -79,44 +85,30 @@ class Criterion:
                 f"{self.name}. Remove it, or smooth inside a loss of your own."
             )
 
-    def takes_logits(self) -> bool:
-        """Whether it wants an output ever lower for a 0, and ever higher for a 1."""
-        for label, output in ((0, -2.0), (1, 3.0)):
-            outputs = torch.full_like(self._outputs, output)
-            slopes = self._slopes(outputs, torch.full_like(self._targets, label))
-            if slopes is None or not bool((slopes * output < 0).all()):
-                return False
-        return True
-
-    def takes_classes(self) -> bool:
-        """Whether it weighs each example's outputs against each other."""
-        slopes = self._slopes(_spread_like(self._outputs), self._targets)
-        return slopes is not None and bool(((slopes != 0).sum(1) > 1).any())
-
-    def _slopes(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
-        try:
-            with torch.enable_grad():
-                total = self(outputs.requires_grad_(), targets).sum()
-                return torch.autograd.grad(total, outputs)[0]
-        except Exception:
-            return None
-
     def _settle(self) -> Tensor:
         """Targets stay as they are, unless the loss fails on them or pairs each with all outputs.
 
         A file cannot say whether its column is [examples] or [examples, 1], nor of which type.
         """
-        outputs, targets = self._outputs, self._targets
+        outputs, targets = self.outputs, self.targets
+        leaf = outputs.clone().requires_grad_()
         shapes: list[tuple[int, ...] | None] = [None]
         if not self.built_in and outputs.numel() == targets.numel():
             shapes += [outputs.shape[1:], *([(), (1,)] if targets.numel() == len(targets) else [])]
+        dtypes: list[torch.dtype | None] = [None, outputs.dtype]
+        if self.task.kind == "positions":
+            # Masks are stored as bytes or floats, and often with an axis for their one channel.
+            shapes, dtypes = [*shapes, squeezed(targets.shape[1:])], [*dtypes, torch.int64]
         working, errors = [], []
-        for form in itertools.product([False, True], shapes):
-            self._floats, self._shape = form
+        for form in itertools.product(dtypes, shapes):
+            self._dtype, self._shape = form
             try:
                 with warnings.catch_warnings(action="ignore"), torch.enable_grad():
                     with _Broadcasts(len(targets)) as watch:
-                        found = self(outputs.clone().requires_grad_().clone(), targets.clone())
+                        found = self(leaf.clone(), targets.clone())
+                    # Some losses refuse a type only on the way back.
+                    if found.requires_grad:
+                        torch.autograd.grad(found.sum(), leaf, allow_unused=True)
                     working.append((watch.seen, form, found.detach()))
             except Exception as error:
                 errors.append(error)
@@ -127,11 +119,11 @@ class Criterion:
                 f"The loss {self.name} failed on outputs of shape {list(outputs.shape)} and "
                 f"labels of shape {list(targets.shape)}: {describe(errors[0])}"
             ) from errors[0]
-        _, (self._floats, self._shape), found = min(working, key=lambda own: own[0])
+        _, (self._dtype, self._shape), found = min(working, key=lambda own: own[0])
         return found
 
     def _keeps_examples_apart(self) -> bool:
-        outputs, targets = _spread_like(self._outputs), self._targets
+        outputs, targets = spread_like(self.outputs), self.targets
         together = self(outputs.clone(), targets.clone())
         alone = self.one_by_one(outputs, targets)
         # Like targets, or losses of 0, could hide what the examples do to each other.
@@ -158,7 +150,7 @@ def _built_in_name(task: Task, loss: str) -> str:
     return next(iter(task.built_in_losses)) if loss == AUTO else loss
 
 
-def _spread_like(outputs: Tensor) -> Tensor:
+def spread_like(outputs: Tensor) -> Tensor:
     """Unlike values between 0 and 1, which a model that fits its targets well would not give."""
     steps = torch.arange(1, outputs.numel() + 1, dtype=torch.float64, device=outputs.device)
     return (steps * 0.618034 % 0.9 + 0.05).view(outputs.shape).to(outputs.dtype)

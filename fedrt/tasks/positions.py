@@ -20,6 +20,7 @@ from fedrt.tasks.task import Trial, squeezed, target_shape
 _AXES: dict[str | None, int] = {"first": 1, "last": -1}
 # Labels are looked through in pieces of about this many.
 _PIECE = 1 << 22
+_MOST_CLASSES = 1 << 20
 
 
 class Positions(YesOrNo):
@@ -49,7 +50,7 @@ class Positions(YesOrNo):
         splits = (dataset.train.labels, dataset.test.labels)
         found = np.unique(np.concatenate([np.unique(x) for own in splits for x in _pieces(own)]))
         found = found[(found != NO_LABEL) & (found != self.ignore)]
-        if len(odd := found[(found < 0) | (found != np.floor(found))]):
+        if len(odd := found[(found < 0) | (found != np.floor(found)) | (found > _MOST_CLASSES)]):
             raise InputError(
                 f"The labels include {odd[0]:g}, which is no class. If it marks positions that do "
                 f"not count, set task=positions task.ignore={odd[0]:g}. Else set task=values."
@@ -69,11 +70,15 @@ class Positions(YesOrNo):
                 f"The {trial.model} gives {list(shape)} for an example, so its classes could come "
                 "first or last. Set task=positions, and task.axis=first or task.axis=last."
             )
-        one_logit = count == 2 and squeezed(shape) == squeezed(places) and not trial.sizes_itself
-        if not (one_logit or any(size[0] >= count for size in fitting.values())):
+        single = squeezed(shape) == squeezed(places) and not trial.sizes_itself
+        if not ((single and count == 2) or any(size[0] >= count for size in fitting.values())):
             remedy = "Give a model of your own with such outputs. For regression, set task=values."
-            if fitting:
-                remedy = f"If {count - 1} is no class, set task=positions task.ignore={count - 1}."
+            if fitting or single:
+                remedy = (
+                    "Number them from 0, so that a mask of one class has 0 and 1. If "
+                    f"{count - 1} marks what does not count, set task=positions "
+                    f"task.ignore={count - 1}. For regression, set task=values."
+                )
             raise trial.misfit(f"{count} classes at each position", count, *places, remedy=remedy)
         shift = self.shift
         if shift is None and (shift := _are_the_inputs(trial)):

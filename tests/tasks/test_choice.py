@@ -28,6 +28,27 @@ def by_label(outputs, labels):
     )
 
 
+def ordinal(outputs, ranks):
+    return (outputs.softmax(1) @ torch.arange(1.0, 4) - ranks) ** 2
+
+
+def gaussian(outputs, y):
+    return functional.gaussian_nll_loss(outputs[:, 0], y.float(), outputs[:, 1].exp())
+
+
+def nll(outputs, labels):
+    return functional.nll_loss(outputs.log_softmax(1), labels)
+
+
+def of_column(outputs, labels):
+    return bce(outputs[:, 0], labels.float())
+
+
+def pairs(outputs, labels):
+    distances = (outputs[:, None] - outputs).square().sum(2)
+    return distances.where(labels[:, None] == labels, (1 - distances).relu()).mean()
+
+
 @pytest.mark.parametrize("source", ["table", "tensors"])
 @pytest.mark.parametrize(
     ("task", "outputs", "labels", "loss", "handed"),
@@ -40,6 +61,14 @@ def by_label(outputs, labels):
         ("own", 1, 2 * whole(2) - 1, hinge, None),
         ("own", 1, whole(6), poisson, None),
         ("own", 1, whole(2), nn.MSELoss(), lambda y: y[:, None].float()),
+        ("classes", 3, whole(3), nll, None),
+        ("own", 3, 1 + whole(3), ordinal, None),
+        ("own", 2, 1 + whole(2), gaussian, None),
+        ("own", 5, 50 + whole(3), pairs, None),
+        ("own", 5, whole(4).where(whole(4) < 3, 255), nn.CrossEntropyLoss(ignore_index=255), None),
+        ("own", 1, whole(5), nn.HuberLoss(), lambda y: y[:, None].float()),
+        ("binary", 1, whole(2), lambda out, y: of_column(out, 0.1 + 0.8 * y), None),
+        ("binary", 1, 1 + whole(2), of_column, lambda y: y - 1),
         ("own", 1, 50 + 9 * drawn(), nn.L1Loss(), lambda y: y[:, None]),
         ("own", 2, drawn(), lambda out, y: (out[:, 0] - y) ** 2 / 9 + out[:, 1].abs(), None),
     ],
@@ -63,6 +92,8 @@ def test_ones_own_loss_gets_the_targets_as_they_were_written(
         (nn.BCEWithLogitsLoss(), whole(2), "binary", 1),
         (nn.BCEWithLogitsLoss(), ["no", "yes"] * (COUNT // 2), "binary", 1),
         (nn.L1Loss(), whole(3), "own", 1),
+        (of_column, ["no", "yes"] * (COUNT // 2), "binary", 1),
+        (pairs, whole(3), "own", 3),
         ("bce", whole(2), "binary", 1),
         ("mse", whole(3), "values", 1),
         ("auto", whole(2), "classes", 2),
@@ -107,6 +138,30 @@ def test_the_positive_labels_make_a_task_binary(train, tmp_path):
     assert (result.summary["task"], result.transform["positive"]) == ("binary", [1, 3])
 
 
+def test_true_and_false_can_be_positive(train):
+    labels = whole(2).bool()
+    result = train(**sites(X, labels), **{"data.positive": False})
+    assert result.predictions().labels.tolist() == (~labels).tolist()
+
+
+def test_rows_without_a_label_never_reach_ones_own_loss(train, tmp_path):
+    labels = whole(2).index_fill(0, torch.tensor([2, 12]), -100)
+    result = train(model=net(1), loss=of_column, **table(tmp_path, X, labels))
+    assert result.predictions().labels.tolist() == labels[labels >= 0].tolist()
+
+
+def test_counts_are_not_standardised_for_a_loss_that_needs_their_size(train, tmp_path):
+    counts, model = whole(6), net(1)
+    result = train(model=model, task="values", loss=poisson, **table(tmp_path, X, counts))
+    torch.testing.assert_close(flat(result.model()), flat(fedavg(model, X, counts, poisson)))
+
+
+def test_ones_own_loss_gets_every_digit_of_a_double(train):
+    times = 1.7e9 + whole(9, 2).double()
+    result = train(model=net(1).double(), loss=lambda out, y: out * y / 1e9, **sites(X, times))
+    assert result.predictions().labels.tolist() == times.tolist()
+
+
 def test_a_standardised_target_is_scored_in_its_own_units(train, tmp_path):
     prices, model = 900 + 200 * drawn(), net(1)
     result = train(model=model, **table(tmp_path, X, prices))
@@ -147,6 +202,9 @@ def test_a_first_format_keeps_its_standardised_target_under_ones_own_loss(train,
         (X, whole(3), {"task": "positions"}, "each example has one label"),
         (X, drawn(3).softmax(1), {}, "probabilities of classes"),
         (X, drawn(), {"loss": "cross_entropy"}, "does not suit task=values"),
+        (X, 2 * whole(2) - 1, {"task": "binary", "loss": hinge}, "would number the labels -1, 1"),
+        (X, whole(3, 2).where(whole(3, 2) < 2, -100), {"loss": bce, "model": net(2)}, "a number"),
+        (X, whole(4).where(whole(4) > 0, -100), {"loss": ordinal, "model": net(3)}, "a number"),
         (X, drawn(), {"task": "own"}, "no default loss"),
         (X, drawn(), {"loss": "hinge"}, "Unknown loss 'hinge'"),
         (X, drawn(), {"task": "regression"}, "Unknown task 'regression'"),

@@ -172,6 +172,45 @@ def test_a_label_that_does_not_count_can_be_named(train):
     expected = fedavg(model, SEQUENCES, targets, nn.CrossEntropyLoss(ignore_index=3))
     torch.testing.assert_close(flat(result.model()), flat(expected))
 
+    loss = nn.CrossEntropyLoss(ignore_index=255)
+    result = train(model=model, loss=loss, **sites(SEQUENCES, void[:, None]))
+    torch.testing.assert_close(flat(result.model()), flat(expected))
+    hits = accuracy(expected(SEQUENCES).argmax(1), targets.masked_fill(targets == 3, -100))
+    assert result.summary["metrics"] == {"accuracy": pytest.approx(hits)}
+
+
+def test_a_loss_of_overlap_keeps_the_metrics_of_masks(train):
+    def dice(outputs, masks):
+        return 1 - 2 * (outputs.sigmoid() * masks).sum() / (outputs.sigmoid() + masks).sum()
+
+    model, masks = pixels(1), whole(2, 1, 4).float()
+    result = train(model=model, loss=dice, eval={"metrics": "dice"}, **sites(SEQUENCES, masks))
+    guesses = fedavg(model, SEQUENCES, masks, dice)(SEQUENCES) > 0
+    expected = metrics.f1_score(masks.flatten(), guesses.flatten())
+    assert result.summary["metrics"]["dice"] == pytest.approx(expected)
+
+
+class Squeeze(nn.Module):
+    def forward(self, outputs):
+        return outputs.squeeze()
+
+
+@pytest.mark.parametrize("last", [nn.Identity, Squeeze])
+def test_squeezing_does_not_lose_a_batch_of_one(train, last):
+    def loss(outputs, labels):
+        return bce(outputs.squeeze(), labels)
+
+    model, labels = net(1, last()), whole(2).float()
+    result = train(model=model, loss=loss, eval={"batch_size": 3}, **sites(X, labels))
+    expected = fedavg(model, X, labels, loss)(X)
+    assert result.summary["final_loss"] == pytest.approx(loss(expected, labels).item(), 1e-4)
+    torch.testing.assert_close(result.predictions().outputs, expected)
+
+
+def test_a_test_batch_is_smaller_where_outputs_are_many(train, monkeypatch):
+    monkeypatch.setattr("fedrt.launcher.prepare.MOST_TEST_OUTPUTS", 50)
+    assert train(model=net(3), **sites(SEQUENCES, TAGS)).config["eval"]["batch_size"] == 50 // 15
+
 
 def concordance(risks, targets):
     time, event = targets.T
