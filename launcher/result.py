@@ -122,6 +122,9 @@ class Result(StoredRun):
         config = self._config()
         dataset = self._as_trained if self.transform else self._job.dataset
         transform = dataset.transform
+        if dataset.vocabulary and not (config.model.sizes_itself or config.data.vocabulary):
+            # The user's model may know tokens that its training data lacked.
+            dataset = replace(dataset, transform=transform | {"vocabulary": 2**31})
         inputs = queries.encode(rows, dataset, config.data)
         if config.data.scale == "pooled":
             return in_own_units(_outputs(module, inputs, dataset, config), transform)

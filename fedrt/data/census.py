@@ -26,8 +26,9 @@ _AT_ONCE = 32
 
 
 class Census:
-    def __init__(self, reader: Reader, random: bool, repeats: bool) -> None:
+    def __init__(self, reader: Reader, random: bool, repeats: bool, vocabulary: int | None) -> None:
         self.reader, self.random, self.repeats = reader, random, repeats
+        self.is_sized = vocabulary is not None
         self.digest = hashlib.sha256()
         self.vocabulary: int | None = None
 
@@ -44,6 +45,8 @@ class Census:
         shapes = {own.shape[1:] for own in alone}
         is_large = alone[0].ndim > 2 and alone[0].nbytes * len(reader) > LARGEST_BYTES
         outlines = is_large or len(shapes) > 1
+        # A model may be sized for the tokens, and a few examples do not show the last.
+        scans |= bool(self.vocabulary and not self.is_sized and isinstance(sample, np.ndarray))
         blocks, owners = list[Array](), list[Array]()
         for labels, own in (None if scans else self._listed(alone)) or self._scanned():
             shapes.add(labels.shape[1:])
@@ -64,7 +67,8 @@ class Census:
             sample,
             self.digest.hexdigest(),
             self.random,
-            collated,
+            self.repeats,
+            reader.collate_inputs if collated else None,
             as_given=collated or not reader.fields.single,
             outlined=max(shapes) if outlines else None,
         )

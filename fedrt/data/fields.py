@@ -107,6 +107,19 @@ def find(
             f"Example 0 of {place} is a {type(example).__name__}. Give each example as "
             "(input, label), as (input, label, client), or as a dict."
         )
+    found = _by_position(example, forward, reading, place, batched)
+    names: Any = getattr(example, "_fields", ())
+    if not set(LABELS).isdisjoint(names) and (taken := at(names, found.label)) not in LABELS:
+        raise InputError(
+            f"By the order of their fields, '{taken}' would be the label of the examples of "
+            f"{place}. Give them as dicts, as _asdict() does."
+        )
+    return found
+
+
+def _by_position(
+    example: Any, forward: Forward, reading: Reading, place: str, batched: bool
+) -> Fields:
     first, count = example[0], len(example)
     is_nested = isinstance(first, Mapping) or (_is_group(first) and _are_apart(first, forward))
     if not is_nested:

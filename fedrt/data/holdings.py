@@ -1,6 +1,7 @@
 """Sorts what the user gives into splits and clients: datasets, loaders, arrays, or their maker."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,10 +16,12 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from fedrt.base.errors import InputError
 from fedrt.data.fields import plain
 from fedrt.data.raw import Array
+from fedrt.data.spelling import listed
 
-HELD_OUT = ("test", "validation", "valid", "val", "dev")
+HELD_OUT = ("test", "validation", "valid", "val", "dev", "eval")
 """In the order in which they serve as the test set."""
 _CLIENT_NAMES = ("client", "client_id", "cid", "partition", "partition_id", "node_id")
+_COUNT_NAME = re.compile(r"(client|partition|part|site|node|shard)s|^(n|total)$")
 _PATH_WORDS = ("path", "root", "dir", "folder", "file")
 _FEW = 20
 FORMS = (
@@ -35,6 +38,14 @@ class Part:
     examples: Any
     collate: Callable[[list[Any]], Any] | None = None
     owner: str | None = None
+
+    @property
+    def size(self) -> int:
+        """0 for a stream. Arrays of unequal length are refused later, with their names."""
+        found = self.examples
+        if isinstance(found, IterableDataset):
+            return 0
+        return len(found.arrays[0] if isinstance(found, Arrays) else found)
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,13 @@ def made(found: Any, path: str | None, clients: int | None, place: str) -> Any:
     parameters = inspect.signature(found).parameters.values()
     needed = [p.name for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
     first = "".join(needed[:1]).lower()
+    # What functools.partial has fixed can only be given by name.
+    placed = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    if placed and placed[0].name in _CLIENT_NAMES and isinstance(placed[0].default, int):
+        raise InputError(
+            f"{place} has a default for '{placed[0].name}', so it may be meant for one client or "
+            "for each. Remove the default, or fix it with functools.partial."
+        )
     if any(word in first for word in _PATH_WORDS) and not path:
         raise InputError(f"{place} needs '{needed[0]}'. Set data.path, which it is given.")
     if path and first in _CLIENT_NAMES:
@@ -86,14 +104,14 @@ def made(found: Any, path: str | None, clients: int | None, place: str) -> Any:
         )
     if path or not needed:
         return found(path) if path else found()
-    counted = len(needed) == 2 and needed[1].lower().startswith(("num_", "n_", "clients", "total"))
-    if clients is None or len(needed) > 1 + counted:
+    second = needed[1:2] or [p.name for p in placed[1:2]]
+    count = {name: clients for name in second if _COUNT_NAME.search(name.lower())}
+    if clients is None or set(needed[1:]) - count.keys():
         raise InputError(
             f"{place} needs {', '.join(needed)}. Set clients=N to call it with each client's "
             "number, and with N if it also takes num_partitions; or set data.path to call it with "
             "that. Fix any other argument with functools.partial."
         )
-    count = {needed[1]: clients} if counted else {}
     return {client: found(client, **count) for client in range(clients)}
 
 
@@ -105,7 +123,8 @@ def holds_datasets(mapping: Mapping[Any, Any]) -> bool:
     return is_split or all(_is_holding(own) or _are_arrays(own) for own in mapping.values())
 
 
-def sort(found: Any, collates: bool, place: str) -> Holdings:
+def sort(found: Any, collates: bool, count: int | None, place: str) -> Holdings:
+    """`count` is the number of clients, if the run names one."""
     if isinstance(found, Mapping) and "train" in found:
         splits = {name: _split(found[name], place) for name in HELD_OUT if name in found}
         spare = [str(name) for name in found if name not in ("train", *HELD_OUT)]
@@ -113,13 +132,17 @@ def sort(found: Any, collates: bool, place: str) -> Holdings:
         return Holdings(_split(found["train"], place), [], splits, notes)
     is_two = isinstance(found, tuple | list) and len(found) == 2 and not _are_arrays(found)
     if is_two and not all(_is_pair(own) and isinstance(own, tuple) for own in found):
-        if all(isinstance(own, list) and _is_pair(own) and _is_dataset(own[0]) for own in found):
-            raise InputError(f"{place} could be two splits or two clients. {_BY_NAME}.")
-        note = f"A list of two datasets is read as (train, test). {_BY_NAME}."
         train, test = (_split(own, place) for own in found)
+        are_pairs = all(isinstance(o, list) and _is_pair(o) and _is_dataset(o[0]) for o in found)
+        if are_pairs or (isinstance(found, list) and count == 2 and _are_peers(train, test)):
+            raise InputError(
+                f"{place} could be two splits or two clients. {_BY_NAME}, or splits as "
+                '{"train": ..., "test": ...}.'
+            )
+        note = f"A list of two datasets is read as (train, test). {_BY_NAME}."
         return Holdings(train, test, notes=(note,) if isinstance(found, list) else ())
     clients = _clients(found, place)
-    if clients is None and not collates and _are_tables(found):
+    if clients is None and not collates and _are_tables(found, count):
         clients = {str(number): own for number, own in enumerate(found)}
     if clients is None:
         return Holdings([_part(found, place)])
@@ -130,6 +153,11 @@ def sort(found: Any, collates: bool, place: str) -> Holdings:
             own = (own["train"], held[0]) if held else own["train"]
         first, *second = own if _is_pair(own) else [own]
         at = f"client {name} of {place}"
+        if _is_holding(first) and not _is_dataset(first):
+            raise InputError(
+                f"There are {len(first)} datasets for {at}. Give one, or a (train, test) pair. "
+                "partition.validation sets validation rows aside."
+            )
         train.append(replace(_part(first, at), owner=name))
         test += [replace(_part(other, at), owner=name) for other in second]
         tested += second
@@ -145,8 +173,15 @@ def _split(found: Any, place: str) -> list[Part]:
 
 
 def _clients(found: Any, place: str) -> dict[str, Any] | None:
-    if isinstance(found, Mapping):
-        return {str(name): own for name, own in found.items()} if holds_datasets(found) else None
+    if isinstance(found, Mapping) and holds_datasets(found):
+        names = [str(name).lower() for name in found]
+        are_splits = all(re.search(word, " ".join(names)) for word in ("train", "test|val|dev"))
+        if are_splits or not set(HELD_OUT).isdisjoint(names):
+            raise InputError(
+                f"{place} has {listed(list(found), 5)}, which could be splits or clients. Give "
+                'splits as {"train": ..., "test": ...}, where either may hold clients.'
+            )
+        return {str(name): own for name, own in found.items()}
     if not (isinstance(found, tuple | list) and found and _is_holding(found[0])):
         return None
     if isinstance(found, tuple) and len(found) == 3:
@@ -155,6 +190,11 @@ def _clients(found: Any, place: str) -> dict[str, Any] | None:
             '{"train": ..., "validation": ..., "test": ...}, and clients as a list.'
         )
     return {str(number): own for number, own in enumerate(found)}
+
+
+def _are_peers(train: list[Part], test: list[Part]) -> bool:
+    """Whether the second is too large to be an obvious test set."""
+    return len(train) == len(test) == 1 and 2 * test[0].size > train[0].size
 
 
 def _are_arrays(found: Any) -> bool:
@@ -168,12 +208,13 @@ def _is_table(found: Any) -> bool:
     return _are_arrays(found) and found[0].ndim > 1 and found[0].shape[:1] == np.shape(found[1])[:1]
 
 
-def _are_tables(found: Any) -> bool:
+def _are_tables(found: Any, clients: int | None) -> bool:
     """Pairs of arrays are examples, unless they differ in length or are too few to be."""
     if not (isinstance(found, list) and found and all(map(_is_table, found))):
         return False
     sizes = {len(own[0]) for own in found}
-    return len(sizes) > 1 or (len(found) < min(*sizes, _FEW) and np.ndim(found[0][1]) == 1)
+    are_few = len(found) < min(*sizes, _FEW) and np.ndim(found[0][1]) == 1
+    return len(sizes) > 1 or are_few or len(found) == clients
 
 
 def _is_pair(found: Any) -> bool:
@@ -221,6 +262,11 @@ def _part(found: Any, place: str) -> Part:
     found = found.tensors if type(found) is TensorDataset else found
     if _are_arrays(found) or isinstance(found, Mapping):
         return Part(Arrays(found), collate)
+    if is_from(found, "pandas", "Series"):
+        raise InputError(
+            f"{place} holds a Series, which is no dataset. Put the labels in their table, as "
+            "frame.assign(label=series) does."
+        )
     indexed = hasattr(found, "__len__") and hasattr(found, "__getitem__")
     if not (indexed or isinstance(found, IterableDataset)):
         raise InputError(f"{place} is a {type(found).__name__}, not a dataset. {FORMS}")

@@ -30,13 +30,19 @@ class Lazy:
     digest: str
     """Of the examples that have been read."""
     random: bool
-    collated: bool
-    """Whether the user's function makes the batches, whose shapes may then differ."""
+    repeats: bool
+    """Whether a draw is the same whenever it is read."""
+    collate: Callable[[list[Any]], Any] | None
+    """From examples to inputs, if the user's function makes the batches. Shapes may then differ."""
     as_given: bool
     """Whether the inputs reach the model as they are, not as one array that we scale or crop."""
     outlined: tuple[int, ...] | None = None
     """The shape of a label, if `labels` holds only an outline of each."""
     encode: Callable[[Any], Any] = lambda inputs: inputs
+
+    @property
+    def collated(self) -> bool:
+        return self.collate is not None
 
     @property
     def shape(self) -> tuple[int, ...]:

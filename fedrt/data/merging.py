@@ -1,6 +1,7 @@
 """Makes one dataset of several files, clients or splits, which must agree with each other."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,8 @@ from fedrt.data.formats import cells
 from fedrt.data.lazy import Lazy
 from fedrt.data.raw import TEXT, Array, Raw, Rows, Table, Windows, is_text, owned_by
 from fedrt.data.reading import Reading
+
+_WHOLE_FLOAT = re.compile(r"-?[0-9]+\.0")
 
 
 def merge(parts: Sequence[Raw], places: Sequence[object]) -> Raw:
@@ -87,8 +90,21 @@ def agreeing(parts: Sequence[Rows], places: Sequence[object], reading: Reading) 
         check("the client", [part.owners for part in parts])
     tables = [part.inputs for part in parts if isinstance(part.inputs, Table)]
     for name in tables[0].columns if tables else ():
+        _spell_whole_numbers_alike([table.columns for table in tables], name)
         check(f"in column '{name}'", [table.columns[name] for table in tables], is_feature=True)
     return parts
+
+
+def _spell_whole_numbers_alike(tables: list[dict[str, Array]], name: str) -> None:
+    """One program saves every code as `1.0`, and another as `1`."""
+    if not all(is_text(columns[name]) for columns in tables):
+        return
+    codes = [[v for v in set(own[name].tolist()) if not cells.is_gap(v)] for own in tables]
+    are_floats = [all(map(_WHOLE_FLOAT.fullmatch, own)) for own in codes]
+    others = [v for own, floats in zip(codes, are_floats, strict=True) if not floats for v in own]
+    if others and all(v.removeprefix("-").isdecimal() for v in others):
+        for columns in itertools.compress(tables, are_floats):
+            columns[name] = np.strings.replace(columns[name], ".0", "")
 
 
 def _together(first: Raw, parts: Sequence[Raw]) -> Raw:

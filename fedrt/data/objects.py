@@ -19,7 +19,7 @@ from fedrt.base.streams import seeded
 from fedrt.data import census, fields, frames, holdings, merging
 from fedrt.data.dataset import Dataset
 from fedrt.data.fields import Fields, Forward, at, plain
-from fedrt.data.formats import npz
+from fedrt.data.formats import groups, npz
 from fedrt.data.generators import Generators
 from fedrt.data.holdings import FORMS, Arrays, Holdings, Part
 from fedrt.data.raw import Array, Raw, Rows, is_text, owned_by
@@ -41,7 +41,7 @@ def read_object(
     if not (collate is None or callable(collate)):
         raise InputError("data.collate_fn is no function. Give one, or name it as file.py:name.")
     takes = cache(lambda: Forward.of(forward()) if forward else Forward())
-    opening = _Opening(source.model_copy(update={"name": place}), takes, collate, place)
+    opening = _Opening(source.model_copy(update={"name": place}), takes, collate, clients, place)
     try:
         with seeded(seed, "data"):
             return opening.read(holdings.made(found, source.path, clients, place))
@@ -56,6 +56,7 @@ class _Opening:
     source: "Source"
     forward: Callable[[], Forward]
     collate: Any
+    clients: int | None
     place: str
 
     def read(self, found: Any) -> Raw | Dataset:
@@ -69,15 +70,18 @@ class _Opening:
                 return npz.from_mapping(arrays, self.source, self.place)
             held = Holdings([Part(Arrays(found))])
         else:
-            held = holdings.sort(found, self.collate is not None, self.place)
-        notes = [*held.notes, *frames.class_names(held.train[0])]
-        train, test = (self._filled(own, notes) for own in (held.train, held.test))
-        candidates = {name: self._filled(own, notes) for name, own in held.candidates.items()}
+            held = holdings.sort(found, self.collate is not None, self.clients, self.place)
+        notes = list(held.notes)
+        train, test = self._filled(held.train), self._filled(held.test)
+        candidates = {name: self._filled(own) for name, own in held.candidates.items()}
         if any(part.collate for own in (train, test, *candidates.values()) for part in own):
             train, test = _collating(train), _collating(test)
             candidates = {name: _collating(own) for name, own in candidates.items()}
         read = self._plan(train, test or next(iter(candidates.values()), []), notes)
-        raw = read(train)
+        raw = frames.with_label_names(read(train), train[0], self.source)
+        if not self.source.client:
+            empty = tuple(str(part.owner) for part in held.train if _is_empty(part))
+            raw = replace(raw, empty_clients=empty)
         if test:
             raw = merging.paired(raw, read(test))
         named = {f"The split '{n}'": partial(read, own) for n, own in candidates.items()}
@@ -96,13 +100,11 @@ class _Opening:
         taken = set(self.forward().names).intersection(arrays) - labels
         return len(taken) > 1 or bool(taken - {*npz.INPUTS})
 
-    def _filled(self, parts: list[Part], notes: list[str]) -> list[Part]:
+    def _filled(self, parts: list[Part]) -> list[Part]:
         """Without the empty ones, and with the run's collator."""
-        empty = [p for p in parts if not _is_stream(p) and not _size(p)]
-        if empty and len(empty) == len(parts):
+        kept = [part for part in parts if not _is_empty(part)]
+        if parts and not kept:
             raise InputError(f"{self.place} has no examples in one of its splits. {FORMS}")
-        notes += [f"A dataset of client {part.owner} is empty, and left out." for part in empty]
-        kept = [part for part in parts if not any(part is own for own in empty)]
         return [replace(part, collate=self.collate or part.collate) for part in kept]
 
     def _plan(
@@ -127,7 +129,7 @@ class _Opening:
             return self._once
         reader = self._reader(train)
         inputs, labels, _ = reader.batch([0])
-        count = sum(map(_size, (*train, *test)))
+        count = sum(part.size for part in (*train, *test))
         size = count * sum(own.nbytes for own in (*each_input(inputs), labels))
         random, large = reader.is_random(), size > memory_bytes() // 3 or count > MAX_STREAMED
         if not (asked or random or large):
@@ -144,17 +146,14 @@ class _Opening:
 
     def _table(self, parts: list[Part]) -> Raw:
         places = [f"client {p.owner} of {self.place}" if p.owner else self.place for p in parts]
-        raws = [frames.read(part, self.source, at) for part, at in zip(parts, places, strict=True)]
-        owned = [self._owned(raw, [part]) for raw, part in zip(raws, parts, strict=True)]
-        rows = merging.agreeing([own.train for own in owned], places, self.source)
-        return merging.merge(
-            [replace(r, train=x) for r, x in zip(owned, rows, strict=True)], places
-        )
+        placed = zip(parts, places, strict=True)
+        raws = [self._owned(frames.read(part, self.source, at), [part]) for part, at in placed]
+        return groups.pooled(raws, places, self.source)
 
     def _owned(self, raw: Raw, parts: list[Part]) -> Raw:
         if parts[0].owner is None or self.source.client:
             return raw
-        sizes = [len(raw.train)] if len(parts) == 1 else map(_size, parts)
+        sizes = [len(raw.train)] if len(parts) == 1 else [part.size for part in parts]
         owners = [owned_by(str(part.owner), n) for part, n in zip(parts, sizes, strict=True)]
         return replace(raw, train=replace(raw.train, owners=np.concatenate(owners)))
 
@@ -185,8 +184,14 @@ class _Opening:
                 for part, own in zip(parts, streams, strict=True)
             ]
             raw = self._on_demand(kept, scans=True)
-        drew = any(map(_is_stream, parts)) and before != generators.next_numbers()
-        return raw.noting(*["An IterableDataset is read once, so its draws are kept."] * drew)
+        if before == generators.next_numbers() or self.source.lazy is False:
+            return raw
+        if any(map(_is_stream, parts)):
+            return raw.noting("An IterableDataset is read once, so its draws are kept.")
+        return raw.noting(
+            "The dataset drew random numbers as it was stored, though the training examples that "
+            "were tried do not change. If others are augmented, set data.lazy=true."
+        )
 
     def _stored(self, part: Part, examples: Iterator[Any], found: Fields) -> Raw:
         paths = [*found.inputs, found.label, *filter(None, [found.client])]
@@ -237,7 +242,7 @@ class _Opening:
             )
         if random and is_test:
             notes.append("The test set has random transforms. It is scored on one fixed draw.")
-        counted = census.Census(reader, random, repeats)
+        counted = census.Census(reader, random, repeats, self.source.vocabulary)
         raw = _as_found(counted.rows(scans), counted.vocabulary, reader.fields)
         return self._owned(raw, parts).noting(*notes)
 
@@ -245,6 +250,11 @@ class _Opening:
 def _as_found(rows: Rows, vocabulary: int | None, found: Fields) -> Raw:
     """By PyTorch's convention, floats are ready for the model."""
     inputs: Any = rows.inputs
+    if rows.owners is not None and rows.owners.dtype.kind == "f" and (rows.owners % 1).any():
+        raise InputError(
+            "The field after each example's label is its client, but here it holds fractions. "
+            "Remove it, or give several inputs as ((input, input), label)."
+        )
     notes = ("The dataset's integer inputs are token ids.",) if vocabulary and found.single else ()
     return Raw(
         rows,
@@ -263,15 +273,13 @@ def _is_stream(part: Part) -> bool:
     return isinstance(part.examples, IterableDataset)
 
 
-def _size(part: Part) -> int:
-    """Arrays of unequal length are refused later, with their names."""
-    found = part.examples
-    return len(found.arrays[0] if isinstance(found, Arrays) else found)
+def _is_empty(part: Part) -> bool:
+    return not (part.size or _is_stream(part))
 
 
 def _examples(part: Part) -> Iterator[Any]:
     found = part.examples
-    return iter(found) if _is_stream(part) else (found[index] for index in range(_size(part)))
+    return iter(found) if _is_stream(part) else (found[index] for index in range(part.size))
 
 
 def _copied(value: Any) -> Any:

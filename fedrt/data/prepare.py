@@ -45,7 +45,9 @@ def prepare(raw: Raw, reading: Reading, known: Known, wanted: Wanted, place: str
         parts = omitting.labelled(parts, reading, notes, place)
     if reading.missing == "drop":
         parts = omitting.complete(parts, reading, notes, place)
-    parts, client_names = _number_clients(parts, reading.min_examples, notes, place)
+    parts, client_names = _number_clients(
+        parts, raw.empty_clients, reading.min_examples, notes, place
+    )
 
     found = np.concatenate([part.labels for part in parts])
     fitted = ["bits"] if raw.bits and reading.bits is None else []
@@ -53,7 +55,8 @@ def prepare(raw: Raw, reading: Reading, known: Known, wanted: Wanted, place: str
     if form == "classes":
         fixed = raw.classes or known.classes
         fitted += [] if fixed or reading.classes or reading.positive else ["classes"]
-        found, meaning = targets.as_classes(found, fixed, reading, notes, place)
+        numbered = _with_positive_numbers(reading, raw.label_names)
+        found, meaning = targets.as_classes(found, fixed, numbered, notes, place)
     else:
         found = targets.as_numbers(found, form, place)
     names = meaning.get("classes")
@@ -82,6 +85,12 @@ def prepare(raw: Raw, reading: Reading, known: Known, wanted: Wanted, place: str
         notes=tuple(dict.fromkeys([*notes, *encoded.notes])),
         fitted=(*fitted, *encoded.fitted),
     )
+
+
+def _with_positive_numbers(reading: Reading, names: tuple[str, ...]) -> Reading:
+    numbers = {name: str(number) for number, name in enumerate(names)}
+    positive = reading.positive and [numbers.get(own, own) for own in reading.positive]
+    return reading.model_copy(update={"positive": positive})
 
 
 def _require_options_apply(raw: Raw, reading: Reading, place: str) -> None:
@@ -148,15 +157,17 @@ def _agreeing(train: Rows, test: Rows, reading: Reading, place: str) -> list[Row
 
 
 def _number_clients(
-    parts: list[Rows], minimum: int | None, notes: list[str], place: str
+    parts: list[Rows], empty: tuple[str, ...], minimum: int | None, notes: list[str], place: str
 ) -> tuple[list[Rows], tuple[str, ...]]:
     named = [part.owners for part in parts if part.owners is not None]
     if not named:
         return parts, ()
+    named += [np.array(empty, TEXT)] if empty else []
     if any(map(is_text, named)):
         named = [array.astype(TEXT) for array in named]
     owners, names = labels.number_names(np.concatenate(named))
-    kept = np.bincount(owners) >= (minimum or 1)
+    owners = owners[: len(owners) - len(empty)]
+    kept = np.bincount(owners, minlength=len(names)) >= (minimum or 0)
     renumbered = np.where(kept, np.cumsum(kept) - 1, -1)[owners]
     numbered = []
     for part, own in zip(parts, np.split(renumbered, [len(parts[0])]), strict=False):
@@ -219,14 +230,15 @@ def _encode(train: Any, test: Any, raw: Raw, reading: Reading, known: Known, pla
 
 def _encode_lazily(train: Lazy, test: Lazy, raw: Raw, reading: Reading, place: str) -> Encoded:
     """Each batch is encoded as a stored array would be."""
-    if train.as_given or (raw.vocabulary and not reading.vocabulary):
-        fitted = ("vocabulary",) if raw.vocabulary and not reading.vocabulary else ()
-        if not train.as_given:
-            train, test = (own.encoded(lambda x: x.reshape(len(x), -1)) for own in (train, test))
+    fitted = ("vocabulary",) if raw.vocabulary and not reading.vocabulary else ()
+    if train.as_given:
         return Encoded(train, test, reading.vocabulary or raw.vocabulary, fitted=fitted)
     usual = arrays.encode(train.sample, test.sample, raw, reading, Known(), place)
 
     def encode(batch: Array) -> Array:
+        # Another draw may have a later token, for which the user's model has room.
+        if fitted:
+            return batch.reshape(len(batch), -1)
         found: Array = arrays.encode(batch, batch[:0], raw, reading, Known(), place).train
         if usual.train.dtype == np.uint8 and found.dtype != np.uint8:
             raise InputError(

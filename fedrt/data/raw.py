@@ -78,6 +78,9 @@ class Raw:
     classes: int | None = None
     """Set where the format fixes how many classes there are, present or not."""
     vocabulary: int | None = None
+    label_names: tuple[str, ...] = ()
+    """What the labels from 0 stand for, where the format says."""
+    empty_clients: tuple[str, ...] = ()
     named: bool = False
     """Whether the format has named columns or arrays for `data.label` to choose from."""
     ready: bool = False

@@ -88,6 +88,12 @@ class Reader:
     def fetch(self, indices: Sequence[int], draws: Sequence[Draw]) -> tuple[Any, Array]:
         return self.batch(indices, draws if self.fresh else ())[:2]
 
+    def collate_inputs(self, examples: list[Any]) -> Any:
+        """Of examples from elsewhere, which may lack a label."""
+        assert self.collate
+        with self._all.borrowed():
+            return self._inputs_of(self._call(self.collate, examples, 0, USUAL))
+
     def is_random(self) -> bool:
         """A transform that seldom fires still draws a number each time, and is then tried more."""
         for index in sorted({*self.probed, *self.ends[:-1][:1000]}):
@@ -154,22 +160,27 @@ class Reader:
         collate, owners = collate or self.collate, None
         if self._client:
             owners = np.stack([plain(at(own, self._client)) for own in examples])
-        self._collating.seed("batch", draw, index)
-        batch = collate(list(map(self._for_collator, examples)))
-        inputs = [plain(at(batch, path)) for path in self.fields.inputs]
+        batch = self._call(collate, examples, index, draw)
         labels = plain(at(batch, self.fields.label))
         if labels.shape[:1] != (len(examples),):
             raise InputError(
                 f"The collate_fn of {self.place} turns {len(examples)} examples into labels of "
                 f"shape {list(labels.shape)}. Make it give a row for each example, batch first."
             )
-        return Batch(self.fields.arranged(inputs), labels, owners)
+        return Batch(self._inputs_of(batch), labels, owners)
+
+    def _call(self, collate: Any, examples: list[Any], index: int, draw: Draw) -> Any:
+        self._collating.seed("batch", draw, index)
+        return collate(list(map(self._for_collator, examples)))
+
+    def _inputs_of(self, batch: Any) -> Any:
+        return self.fields.arranged([plain(at(batch, path)) for path in self.fields.inputs])
 
     def _for_collator(self, example: Any) -> Any:
         """A copy, since collators remove keys."""
         if not isinstance(example, Mapping):
             return example
-        return {key: example[key] for key in self._collated_keys or example}
+        return {key: example[key] for key in self._collated_keys or example if key in example}
 
     def _settle_collated(self, examples: list[Any], forward: Forward, reading: Reading) -> None:
         assert self.collate

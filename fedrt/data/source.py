@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt, field_serializer
+from pydantic import Field, PlainSerializer, PositiveFloat, PositiveInt
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.references import is_reference, spell
@@ -37,12 +37,9 @@ class Source(Reading):
     """Whether training images are mirrored at random."""
     lazy: bool | None = None
     """Read a dataset from Python batch by batch. By default, if it is random or too large."""
-    collate_fn: Any = None
+    # With a field_serializer the default would be dumped too, and rename the runs of a sweep.
+    collate_fn: Annotated[Any, PlainSerializer(spell, when_used="unless-none")] = None
     """Makes a batch from a list of examples, as a DataLoader's does: `file.py:name`."""
-
-    @field_serializer("collate_fn")
-    def _spell_collate_fn(self, function: Any) -> str | None:
-        return None if function is None else spell(function)
 
     def load(self, seed: int, regression: bool = False) -> Dataset:
         """With `regression`, labels that are stored as floats are never classes."""

@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedrt.base.errors import InputError
 from fedrt.base.inputs import Inputs
 from fedrt.engine.feed import Feed, LazyFeed, Rows, Table
 from fedrt.engine.plan import Plan
@@ -119,7 +121,12 @@ class LazySupply(Supply):
         now = self.coming.get(when) or self.thread.submit(self._read, *when)
         then = self.next.get(when)
         self.coming = {then: self.thread.submit(self._read, *then)} if then else {}
-        return now.result()
+        with suppress(InputError):
+            return now.result()
+        # Some datasets serve only the thread that made them, as SQLite's connections do.
+        self.close()
+        self.thread = None
+        return self._read(*when)
 
     def _read(self, step: int, window: Window) -> tuple[Rows, Any, Any]:
         rows = self.rows[step, window.batch, : window.clients, : window.width].flatten()

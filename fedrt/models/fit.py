@@ -11,6 +11,7 @@ from fedrt.base.errors import InputError
 from fedrt.base.inputs import Inputs, call_model, map_inputs
 from fedrt.base.references import describe
 from fedrt.data.dataset import Dataset
+from fedrt.data.fields import Forward
 
 # More than one, so that a `view(-1, n)` that mixes up examples shows in the output's shape.
 TRIAL_BATCH = 3
@@ -22,6 +23,12 @@ Call = tuple[str, nn.Module, list[int]]
 
 def check_fit(module: nn.Module, dataset: Dataset, label: str) -> None:
     """Refuses a module that does not fit, and gives its lazy layers their sizes."""
+    has_tokenizer = {"input_ids", "attention_mask"} <= set(Forward.of(module.forward).names)
+    if has_tokenizer and {"token", "columns"} & dataset.transform.keys():
+        raise InputError(
+            f"The {label} takes its tokenizer's ids, but the data is raw text or a table. Give "
+            "examples with input_ids, as dataset.map(tokenize) makes them."
+        )
     batch, given = _trial_batch(module, dataset)
     with _watched(module) as calls, torch.no_grad():
         try:

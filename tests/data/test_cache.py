@@ -154,8 +154,9 @@ def test_a_dataset_from_python_may_fill_a_third_of_the_jobs_memory(load, monkeyp
     monkeypatch.setattr(objects, "memory_bytes", lambda: 480)
     assert len(load(name=lambda: examples).train) == 8
     monkeypatch.setattr(objects, "memory_bytes", lambda: 479)
+    assert load(name=lambda: examples).lazy
     with pytest.raises(InputError, match="a third of the memory"):
-        load(name=lambda: examples)
+        load(name=lambda: examples, lazy=False)
 
 
 def test_cached_digits_import_nothing_heavy(load):

@@ -1,5 +1,6 @@
 """The forms in which people hold data, against a plain loop or the same data in another form."""
 
+from collections import namedtuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,8 @@ import fedrt
 from fedrt.base.errors import InputError
 from fedrt.data import choose
 from fedrt.data.targets import Wanted
+from fedrt.studies.grid import Grid
+from fedrt.studies.plan import plan
 
 RANDOM = torch.Generator().manual_seed(0)
 X, Z = torch.randn(24, 4, generator=RANDOM), torch.randn(24, 2, generator=RANDOM)
@@ -191,6 +194,7 @@ CLIENTS = {
     "arrays": [tuple(own[:] for own in pair) for pair in PAIRS],
     "function": lambda partition_id: PAIRS[partition_id],
     "counted": lambda partition_id, num_partitions: PAIRS[partition_id - num_partitions],
+    "count with a default": lambda cid, num_clients=10: PAIRS[cid - num_clients],
 }
 
 
@@ -207,6 +211,21 @@ def test_two_datasets_are_splits_and_two_pairs_are_clients():
     assert read([WHOLE, WHOLE]).client_names == ()
     assert read(PAIRS[:2]).client_names == ("0", "1")
     assert read({"a": WHOLE, "b": WHOLE}).client_names == ("a", "b")
+    assert len(read(list(PAIRS[2]), clients=2).test) == 1
+    with pytest.raises(InputError, match="two splits or two clients"):
+        read([WHOLE, WHOLE], clients=2)
+
+
+def test_as_many_pairs_of_arrays_as_clients_are_clients():
+    assert len(read([(X[:6], Y[:6])] * 20, clients=20).client_names) == 20
+
+
+def test_an_empty_client_keeps_its_number(train):
+    def load(cid):
+        return Subset(WHOLE, [] if cid == 1 else range(10))
+
+    result = train(data=load, clients=3, rounds=1)
+    assert [row["train_size"] for row in result.clients] == [8, 0, 8]
 
 
 @pytest.mark.parametrize(
@@ -221,12 +240,29 @@ def test_two_datasets_are_splits_and_two_pairs_are_clients():
         (SEVERAL["dicts"], "the model takes one input"),
         ([{"x": x} for x in X], "Set data.label"),
         (list(zip(IDS, Y, strict=True)), "give data.collate_fn"),
+        ({"training": WHOLE, "testing": WHOLE}, "splits or clients"),
+        ({"a": WHOLE, "b": WHOLE, "test": WHOLE}, "splits or clients"),
+        ([(WHOLE, WHOLE, WHOLE)] * 3, "3 datasets for client 0"),
+        (lambda partition_id=0: WHOLE, "one client or for each"),
+        (TensorDataset(X, Y, Y / 2), "holds fractions"),
+        (list(map(namedtuple("Row", "x site label"), X, Y, Y)), "'site' would be the label"),
     ],
-    ids=range(9),
+    ids=range(15),
 )
 def test_what_cannot_be_followed_is_refused(given, message):
     with pytest.raises(InputError, match=message):
         read(given)
+
+
+def test_only_a_count_of_clients_is_given_their_number():
+    with pytest.raises(InputError, match="needs cid, num_workers"):
+        read(lambda cid, num_workers: WHOLE, clients=3)
+
+
+def test_options_that_are_not_set_leave_the_name_of_a_released_sweeps_run(tmp_path):
+    axes = {"data": ["digits"], "model": ["linear"], "clients": [3], "rounds": [1]}
+    (point,) = plan(Grid.of(None, axes), tmp_path).points
+    assert point.digest() == "013f391994"
 
 
 def test_arrays_are_told_from_options(train, tmp_path):
@@ -251,6 +287,42 @@ def test_frames_are_read_as_their_file_is(load, train, tmp_path):
     train(data=frame, rounds=1).model()
 
 
+def test_the_types_and_the_index_of_a_frame_hold_in_training_and_predicting(train):
+    pandas = pytest.importorskip("pandas")
+    columns = {
+        "ward": pandas.Categorical([7, 9, None] * 8),
+        "age": pandas.cut([30, 70] * 12, [0, 50, 100]),
+        "stay": pandas.to_timedelta([1, 3] * 12, unit="min"),
+        "label": pandas.Categorical(Y.tolist()),
+    }
+    frame = pandas.DataFrame(columns, pandas.Index(["F", "M"] * 12, name="sex"))
+    result = train(data=(frame, frame), rounds=1, clients=2)
+    sex, ward, age, stay = result.transform["columns"]
+    assert (sex["categories"], ward["categories"]) == (["F", "M"], ["7", "9"])
+    assert (age["categories"], stay["mean"]) == (["(0, 50]", "(50, 100]"], 120)
+    assert result.transform["classes"] == [0, 1, 2]
+    torch.testing.assert_close(result.predict(frame), result.predictions().outputs)
+    with pytest.raises(InputError, match="Put the labels in their table"):
+        read((frame.drop(columns="label"), frame["label"]))
+
+
+def test_sites_may_write_whole_codes_with_or_without_a_point(load, tmp_path):
+    for site, codes in (("a", ["1.0", "10.0"]), ("b", ["1", "10"])):
+        (tmp_path / f"{site}.csv").write_text("cp,label\n" + "{},0\n{},1\n".format(*codes) * 5)
+    dataset = load(tmp_path, categorical="cp")
+    assert dataset.transform["columns"][0]["categories"] == ["1", "10"]
+    assert np.array_equal(dataset.train.inputs, np.eye(2)[dataset.train.labels])
+
+
+def test_a_model_with_a_tokenizer_of_its_own_gets_no_words_of_ours(train):
+    class Masked(Tagger):
+        def forward(self, input_ids, attention_mask=None):
+            return self.out(self.words(input_ids).sum(1))
+
+    with pytest.raises(InputError, match="its tokenizer's ids"):
+        train(model=Masked, data={"x": ["a good film", "a bad film"] * 12, "y": [0, 1] * 12})
+
+
 def test_hugging_face_datasets():
     datasets = pytest.importorskip("datasets")
 
@@ -263,6 +335,8 @@ def test_hugging_face_datasets():
     table = read(made(age=X[:, 0].tolist(), dose=X[:, 1].tolist()))
     assert (table.shape, table.test.labels.tolist()) == ((2,), [0, 1, 2, 0, 1, 2])
     assert "stand for: z, y, x" in " ".join(table.notes)
+    binary = read(made(age=X[:, 0].tolist()), positive="x")
+    assert binary.test.labels.tolist() == [0, 0, 1, 0, 0, 1]
 
     vectors = made(x=X.tolist(), z=Z.tolist(), text=["a"] * 24)
     inputs, labels = read(vectors, forward=Two().forward).test.inputs.read(np.array([4]))

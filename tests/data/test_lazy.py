@@ -2,6 +2,7 @@
 
 import os
 import random
+import sqlite3
 import threading
 from collections import Counter
 
@@ -192,6 +193,30 @@ def test_forked_ranks_do_not_move_each_others_files(load, tmp_path):
             os._exit(file.read(10)[0])
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == file.read(1)[0] == 3
         assert dataset.lazy
+
+
+def test_a_dataset_that_serves_one_thread_is_read_there(train):
+    connection = sqlite3.connect(":memory:")
+
+    def queried(x, y):
+        connection.execute("select 1")
+        return noisy(x, y)
+
+    found, usual = (train(data=Pictures(change), **RUN) for change in (queried, noisy))
+    connection.close()
+    assert torch.equal(flat(found), flat(usual))
+
+
+def test_a_rare_token_counts_although_the_labels_are_listed(load):
+    def tokens(x, y):
+        return torch.tensor([random.randrange(3), 90 if torch.equal(x, X[4]) else 3]), y
+
+    assert load(name=Pictures(tokens)).vocabulary == 91
+
+
+def test_a_few_augmented_examples_are_not_stored_in_silence(load):
+    dataset = load(name=Pictures(lambda x, y: noisy(x, y) if torch.equal(x, X[4]) else (x, y)))
+    assert "set data.lazy=true" in " ".join(dataset.notes)
 
 
 def test_an_example_that_fails_in_training_is_reported(train):

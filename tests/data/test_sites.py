@@ -212,7 +212,7 @@ def test_a_test_split_that_is_replaced_is_mentioned(load, tmp_path):
         ({"client": "St. Anne"}, {"client": "St Anne"}, {}),
         ({"client": "Site 1"}, {"client": "site1"}, {}),
         ({"client": "07"}, {"client": "7"}, {}),
-        ({"code": "3"}, {"code": "3.0"}, {"categorical": "code"}),
+        ({"code": "3"}, {"code": "03"}, {"categorical": "code"}),
     ],
     ids=range(7),
 )

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from sklearn.datasets import load_digits
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import fedrt
@@ -148,6 +149,8 @@ def test_files_without_a_header_and_runs_without_gaps(tmp_path):
         close(result.predict(rows), result.predictions().outputs)
     with pytest.raises(InputError, match=r"line 4, .* 'Age' .* without gaps"):
         result.predict(tmp_path / "b.csv")
+    with pytest.raises(InputError, match="line 1, may be a title or a row"):
+        result.predict(write(tmp_path / "new.csv", [["p1"] + [""] * 6, *whole], []))
 
 
 @pytest.mark.parametrize("algorithm", ["local", "ditto"])
@@ -246,6 +249,25 @@ def test_several_inputs_as_examples_or_as_a_batch(train, by_name):
         close(result.predict(given, 1), result.personal_model(1)(x, word).detach())
     with pytest.raises(InputError, match=r"input (1|'word') are missing"):
         result.predict({"x": x} if by_name else (x,), 1)
+
+
+def test_raw_examples_go_through_the_collator(train):
+    def padded(examples):
+        words = pad_sequence([own["words"] + 1 for own in examples], batch_first=True)
+        return words, torch.tensor([own.get("label", 0) for own in examples])
+
+    examples = [{"words": torch.arange(1 + index % 3), "label": index % 2} for index in range(8)]
+    model = torch.nn.EmbeddingBag(50, 2)
+    data = {"name": (examples, examples), "collate_fn": padded}
+    result = train(**QUICK | {"model": model}, data=data, clients=2)
+    found = result.predict([{"words": torch.tensor([4])}, {"words": torch.tensor([40, 2])}])
+    close(found, result.model()(torch.tensor([[5, 0], [41, 3]])).detach())
+
+
+def test_a_users_model_takes_tokens_that_training_lacked(train):
+    data = torch.arange(24).view(8, 3), torch.arange(8) % 2
+    result = train(**QUICK | {"model": torch.nn.EmbeddingBag(50, 2)}, data=data, clients=2)
+    close(result.predict([[49, 49, 49]]), result.model().weight[49:].detach())
 
 
 def test_a_lazy_dataset(train):

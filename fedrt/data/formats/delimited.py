@@ -119,7 +119,14 @@ def _header_of_features(
         return _header_with(top, named[0], place)
     for names in layouts:
         with suppress(headers.NoHeader):
-            return headers.given(top, names, place) if names[1:] else _alone(names[0], 0)
+            header = headers.given(top, names, place) if names[1:] else _alone(names[0], 0)
+            for line, text in enumerate(top[: header.line], 1):
+                if text.count(header.separator) >= len(names) - 1:
+                    raise InputError(
+                        f"{place}, line {line}, may be a title or a row with gaps. Delete it, or "
+                        "write ? in its empty cells."
+                    )
+            return header
     raise headers.NoHeader(
         f"{place} has no column '{features[0]}'. Name its columns in a row above them."
     )

@@ -16,9 +16,12 @@ _COINCIDENCES = 30
 
 
 def pooled(parts: Sequence[Raw], places: Sequence[object], reading: Reading) -> Raw:
-    filled = {place: p.train for p, place in zip(parts, places, strict=True) if len(p.train)}
+    """Merged, once their training rows agree."""
+    parts, filled = list(parts), [index for index, part in enumerate(parts) if len(part.train)]
     if len(filled) > 1:
-        agreeing(list(filled.values()), list(filled), reading)
+        agreed = agreeing([parts[i].train for i in filled], [places[i] for i in filled], reading)
+        for index, rows in zip(filled, agreed, strict=True):
+            parts[index] = replace(parts[index], train=rows)
     return merge(parts, places)
 
 

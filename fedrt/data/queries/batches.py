@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from fedrt.base.errors import InputError
 from fedrt.base.inputs import each_input, map_inputs
+from fedrt.base.references import describe
 from fedrt.data.arrays import require_finite
 from fedrt.data.fields import plain
+from fedrt.data.holdings import is_from
 from fedrt.data.lazy import Lazy
 from fedrt.data.raw import Array
 
@@ -16,6 +19,16 @@ from fedrt.data.raw import Array
 def encode(rows: Any, lazy: Lazy) -> Any:
     """From a batch or a list of examples, to arrays in the arrangement of the training data's."""
     sample = lazy.sample
+    if is_from(rows, "datasets", "Dataset") or isinstance(rows, torch.utils.data.Dataset):
+        rows = list(rows)
+    if isinstance(rows, list) and lazy.collate:
+        try:
+            rows = lazy.collate(rows)
+        except Exception as error:
+            raise InputError(
+                f"The run's collate_fn cannot take these examples: {describe(error)}. Give them as "
+                "your dataset does, with any label, or give one batch as the model takes it."
+            ) from error
 
     def field(key: Any, usual: Array) -> Array:
         name = "The inputs" if key is None else f"The values of input {key!r}"

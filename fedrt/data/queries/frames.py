@@ -14,6 +14,8 @@ from fedrt.data.formats import delimited, parquet, workbooks
 from fedrt.data.formats.headers import NoHeader
 from fedrt.data.formats.sniff import kind_of
 from fedrt.data.formats.tables import LABELS, Names
+from fedrt.data.frames import flattened
+from fedrt.data.holdings import is_from
 from fedrt.data.raw import Array
 from fedrt.data.reading import Reading
 from fedrt.data.spelling import listed, loose
@@ -111,6 +113,7 @@ def _from_lines(lines: list[str], features: list[str], reading: Reading, place: 
 
 
 def _by_name(rows: Any, features: list[str], reading: Reading) -> Mapping[str, Any]:
+    rows = flattened(rows) if is_from(rows, "pandas", "DataFrame") else rows
     fields = getattr(getattr(rows, "dtype", None), "names", None)
     names = fields or getattr(rows, "column_names", getattr(rows, "columns", None))
     if names is not None:
