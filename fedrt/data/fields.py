@@ -32,6 +32,7 @@ class Forward:
     most: float = 1
     """How many inputs it takes by position."""
     takes_any_name: bool = False
+    may_be_none: tuple[str, ...] = ()
 
     @staticmethod
     def of(function: Any) -> "Forward":
@@ -47,6 +48,7 @@ class Forward:
             max(sum(p.default is p.empty for p in placed), 1),
             np.inf if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(placed),
             any(p.kind is p.VAR_KEYWORD for p in parameters),
+            tuple(p.name for p in placed if p.default is None),
         )
 
 
@@ -213,11 +215,13 @@ def _in_a_row(example: Any, forward: Forward, place: str, batched: bool) -> Fiel
     # An optional argument is an input if the fields are too many otherwise, or look like it.
     one = [own[0] for own in example] if batched else example
     while inputs < min(count - 1, forward.most):
-        name = "".join(forward.names[inputs : inputs + 1]).lower()
-        is_mask = "mask" in name and plain(one[inputs]).size > 1
-        is_input = is_mask or ("len" in name and batched) or not _may_be_a_client(one[-1])
+        name = "".join(forward.names[inputs : inputs + 1])
+        is_mask = "mask" in name.lower() and plain(one[inputs]).size > 1
+        is_length = "len" in name.lower()
+        is_input = is_mask or (is_length and batched) or not _is_a_name(one[-1])
         if inputs == count - 2 and not is_input:
-            if "len" in name:
+            may_be_input = name in forward.may_be_none and not (batched or _is_a_name(one[inputs]))
+            if is_length or may_be_input:
                 raise InputError(
                     f"Field {inputs + 1} of the examples of {place} could be the label or the "
                     f"model's '{name}'. {_SPELLED_OUT}"
@@ -243,6 +247,7 @@ def _in_a_row(example: Any, forward: Forward, place: str, batched: bool) -> Fiel
     )
 
 
-def _may_be_a_client(value: Any) -> bool:
+def _is_a_name(value: Any) -> bool:
+    """As a client's or a class's is: one text or whole number."""
     array = plain(value)
     return array.size == 1 and (array.dtype.kind != "f" or bool(array == np.floor(array)))

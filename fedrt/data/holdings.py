@@ -120,7 +120,9 @@ def holds_datasets(mapping: Mapping[Any, Any]) -> bool:
     is_split = "train" in mapping and {"train", *HELD_OUT} >= set(mapping)
     if "x_train" in mapping or {"x", "y"} <= set(mapping):
         return False
-    return is_split or all(_is_holding(own) or _are_arrays(own) for own in mapping.values())
+    return is_split or all(
+        isinstance(own, Mapping) or _is_holding(own) or _are_arrays(own) for own in mapping.values()
+    )
 
 
 def sort(found: Any, collates: bool, count: int | None, place: str) -> Holdings:
@@ -210,10 +212,13 @@ def _is_table(found: Any) -> bool:
 
 def _are_tables(found: Any, clients: int | None) -> bool:
     """Pairs of arrays are examples, unless they differ in length or are too few to be."""
-    if not (isinstance(found, list) and found and all(map(_is_table, found))):
+    if not isinstance(found, list):
         return False
-    sizes = {len(own[0]) for own in found}
-    are_few = len(found) < min(*sizes, _FEW) and np.ndim(found[0][1]) == 1
+    pairs = [(own.get("x"), own.get("y")) if isinstance(own, Mapping) else own for own in found]
+    if not (pairs and all(map(_is_table, pairs))):
+        return False
+    sizes = {len(own[0]) for own in pairs}
+    are_few = len(found) < min(*sizes, _FEW) and np.ndim(pairs[0][1]) == 1
     return len(sizes) > 1 or are_few or len(found) == clients
 
 

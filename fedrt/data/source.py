@@ -71,7 +71,12 @@ class Source(Reading):
             if dataset.lazy:
                 return replace(dataset, fingerprint=store.fingerprint(dataset))
             # Nothing tells whether code would return the same again, so it is run and compared.
-            key = [store.fingerprint(dataset), dataset.transform, dataset.notes]
+            key = [
+                store.fingerprint(dataset),
+                dataset.transform,
+                dataset.notes,
+                dataset.client_names,
+            ]
             return store.cached([*key, dataset.target_shape, dataset.fitted], "", lambda: dataset)
 
         return decode

@@ -172,6 +172,8 @@ def test_the_third_field_is_a_client_unless_the_model_needs_it():
     assert read(list(zip(X, X > 0, Y, strict=True)), forward=lambda x, mask=None: 0).classes == 3
     with pytest.raises(InputError, match="the label or the model's 'lengths'"):
         read(rows, forward=lambda x, lengths=None: 0)
+    with pytest.raises(InputError, match="the label or the model's 'z'"):
+        read(SEVERAL["flat"], forward=lambda x, z=None: 0)
 
 
 def test_one_input_of_a_dict_is_stored_like_any_other():
@@ -211,6 +213,7 @@ def test_two_datasets_are_splits_and_two_pairs_are_clients():
     assert read([WHOLE, WHOLE]).client_names == ()
     assert read(PAIRS[:2]).client_names == ("0", "1")
     assert read({"a": WHOLE, "b": WHOLE}).client_names == ("a", "b")
+    assert read({"c": WHOLE, "d": WHOLE}).client_names == ("c", "d")
     assert len(read(list(PAIRS[2]), clients=2).test) == 1
     with pytest.raises(InputError, match="two splits or two clients"):
         read([WHOLE, WHOLE], clients=2)
@@ -218,6 +221,14 @@ def test_two_datasets_are_splits_and_two_pairs_are_clients():
 
 def test_as_many_pairs_of_arrays_as_clients_are_clients():
     assert len(read([(X[:6], Y[:6])] * 20, clients=20).client_names) == 20
+
+
+def test_a_client_may_be_a_mapping_of_arrays():
+    sites = [{"x": X[rows], "y": Y[rows]} for rows in SHARES]
+    for given in (sites, lambda cid: sites[cid]):
+        dataset = read(given, clients=3)
+        owners = np.concatenate([dataset.train.owners, dataset.test.owners])
+        assert (dataset.shape, np.bincount(owners).tolist()) == ((4,), [5, 8, 11])
 
 
 def test_an_empty_client_keeps_its_number(train):
