@@ -214,7 +214,7 @@ def _are_tables(found: Any, clients: int | None) -> bool:
     """Pairs of arrays are examples, unless they differ in length or are too few to be."""
     if not isinstance(found, list):
         return False
-    pairs = [(own.get("x"), own.get("y")) if isinstance(own, Mapping) else own for own in found]
+    pairs: list[Any] = [(o.get("x"), o.get("y")) if isinstance(o, Mapping) else o for o in found]
     if not (pairs and all(map(_is_table, pairs))):
         return False
     sizes = {len(own[0]) for own in pairs}
