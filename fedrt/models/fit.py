@@ -52,14 +52,22 @@ def check_fit(module: nn.Module, dataset: Dataset, label: str) -> None:
             )
     if not any(weight.requires_grad for weight in module.parameters()):
         raise InputError(f"The {label} has no trainable parameters. Add or unfreeze a layer.")
-    ran = [name for name, layer, _ in calls if isinstance(layer, nn.Linear)]
+    kind = _linear_kind(module)
+    ran = [name for name, layer, _ in calls if isinstance(layer, kind)]
     setattr(module, _LINEAR_ORDER, list(dict.fromkeys(reversed(ran)))[::-1])
 
 
 def linear_layers(module: nn.Module) -> list[str]:
     """Their names in the order in which they ran, or else in which they were declared."""
-    declared = [name for name, layer in module.named_modules() if isinstance(layer, nn.Linear)]
+    kind = _linear_kind(module)
+    declared = [name for name, layer in module.named_modules() if isinstance(layer, kind)]
     return list(getattr(module, _LINEAR_ORDER, None) or declared)
+
+
+def _linear_kind(module: nn.Module) -> type[nn.Module]:
+    """Convolutions stand in where there is nothing else, as in a U-Net."""
+    has_linear = any(isinstance(layer, nn.Linear) for layer in module.modules())
+    return nn.Linear if has_linear else nn.modules.conv._ConvNd
 
 
 def _trial_batch(module: nn.Module, dataset: Dataset) -> tuple[Inputs, str]:

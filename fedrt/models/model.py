@@ -87,13 +87,12 @@ class Model(Part):
 
     def _with_projection(self, module: nn.Module, width: int) -> nn.Module:
         layers = linear_layers(module)
-        if not layers:
+        last = module.get_submodule(layers[-1]) if layers else None
+        if not isinstance(last, nn.Linear):
             raise InputError(
                 f"model.projection goes before the last linear layer, and {self._label} "
-                "has none. Leave the option out."
+                "has none. Set model.projection=none."
             )
-        last = module.get_submodule(layers[-1])
-        assert isinstance(last, nn.Linear)
         projected = nn.Sequential(
             nn.Linear(last.in_features, last.in_features),
             nn.ReLU(),

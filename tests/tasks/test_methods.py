@@ -85,3 +85,28 @@ def test_flipped_labels_of_one_logit_are_the_other_answer(train):
     torch.testing.assert_close(
         flat(flipped.model()), flat(train(model=model, **sites(X, 1 - labels)).model())
     )
+
+
+def test_the_head_of_a_convolutional_model_is_its_last_layer(train):
+    _, build, inputs, targets, *_ = CASES["pixels"]
+    result = train(algorithm="fedper", model=build(), **sites(inputs, targets))
+    first, second = (result.personal_model(client) for client in (0, 1))
+    assert torch.equal(flat(first[0]), flat(second[0]))
+    assert not torch.equal(flat(first[2]), flat(second[2]))
+
+
+@pytest.mark.parametrize(
+    ("targets", "model", "remedy"),
+    [
+        (whole(3) + (OWNERS == 0) / 2, "linear", "Set task=values"),
+        (
+            whole(2, 5) + (OWNERS == 0)[:, None],
+            lambda num_classes: net(5 * num_classes, nn.Unflatten(1, (num_classes, 5))),
+            "the class 2, which one client alone has",
+        ),
+    ],
+)
+def test_one_client_cannot_decide_a_private_runs_task_or_size(train, targets, model, remedy):
+    privacy = {"name": "gaussian", "noise_multiplier": 1.0}
+    with pytest.raises(fedrt.InputError, match=remedy):
+        train(model=model, privacy=privacy, **sites(X, targets))
