@@ -8,6 +8,7 @@ statistics in one pass over its own training data. Under privacy it keeps the in
 import math
 from typing import Any, ClassVar
 
+from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
 from fedrt import Device, FedAvg, Federation, InputError, Mean, Upload, Weights
@@ -63,5 +64,7 @@ class FedBN(FedAvg):
         if device.size < 2:
             return model
         module, (inputs, _) = device.module(model), device.examples()
-        update_bn(inputs.tensor_split(math.ceil(len(inputs) / LARGEST_BATCH)), module)
+        count = math.ceil(device.size / LARGEST_BATCH)
+        # Several inputs go in a list, since update_bn takes a batch's first entry for the input.
+        update_bn(inputs.tensor_split(count) if isinstance(inputs, Tensor) else [[inputs]], module)
         return Weights.of(module, model.layout)

@@ -127,10 +127,12 @@ class RunFolder:
         if StoredRun(self.path).finished:
             (self.path / STOP).unlink()
 
-    def write_model(self, module: nn.Module, transform: dict[str, Any]) -> str:
-        """Returns the file's SHA-256."""
+    def write_transform(self, transform: dict[str, Any]) -> None:
         with atomic(self.path / "transform.json") as file:
             file.write(to_json({"format_version": FORMAT_VERSION} | transform, indent=2))
+
+    def write_model(self, module: nn.Module) -> str:
+        """Returns the file's SHA-256."""
         return save_module(module, self.path / "model.safetensors")
 
     def write_clients(self, metrics: Iterable[str], rows: Iterable[dict[str, Any]]) -> None:

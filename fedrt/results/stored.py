@@ -71,7 +71,7 @@ class StoredRun:
 
     @cached_property
     def transform(self) -> dict[str, Any]:
-        """Empty for a method without a global model."""
+        """Empty where a run of format 1 had no global model."""
         with self.reading("transform.json") as path:
             return dict(json.loads(path.read_bytes())) if path.exists() else {}
 

@@ -48,7 +48,8 @@ def conclude(
     closing = settle()
 
     module = evaluator.global_module()
-    model_sha256 = None if module is None else folder.write_model(module, job.scaled.transform)
+    folder.write_transform(job.scaled.transform)
+    model_sha256 = None if module is None else folder.write_model(module)
     seen = {key.number for key in store.keys("tally")}
     scores, judge = members | newcomers, evaluator.judge
     names, clients = list(judge.described), sorted(seen | scores.keys())

@@ -155,8 +155,11 @@ class Coordinator:
         """What makes the run's bits or its seconds unfit to compare, before an interruption too."""
         earlier = self.store.recall(CONDITIONS, {})
         operators = sorted({*earlier.get("nondeterministic_operators", ()), *NONDETERMINISTIC})
+        lazy = self.job.dataset.lazy
         return {
-            "repeatable": not (operators or self.config.keeps_secret),
+            "repeatable": not (
+                operators or self.config.keeps_secret or (lazy and not lazy.repeats)
+            ),
             "nondeterministic_operators": operators,
             "shared_machine": self.shared_machine or earlier.get("shared_machine", False),
         }

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, StrictStr
 
 from fedrt.base.errors import InputError
-from fedrt.base.toml import Layer
+from fedrt.base.toml import Layer, read_toml
 from fedrt.results.disclosure import released
 from fedrt.results.metrics import ALWAYS, METRIC_COLUMNS
 from fedrt.results.stored import StoredRun
@@ -166,8 +166,11 @@ def keeps_secret(config: Layer) -> bool:
 def read_run(folder: Path) -> Run:
     """Of a private run, it holds only what has been released, so no report can show more."""
     stored = StoredRun(folder)
-    with stored.reading("config.toml"):
+    with stored.reading("config.toml") as path:
         _Essentials.model_validate(config := stored.settings)
+        if read_toml(path)["format_version"] == 1:
+            # Nobody chose it then. Where it matters, the data's digest shows it.
+            config.pop("data.lazy", None)
     secret, finished = keeps_secret(config), stored.finished
     figures = stored.summary if finished else {}
     public_test = bool(figures.get("public_test"))

@@ -73,10 +73,12 @@ def test_seldom_transforms_are_noticed_and_drawn_by_key(load, kind):
     assert before == (random.getstate(), torch.get_rng_state().tolist(), own.bit_generator.state)
 
 
-def test_a_generator_out_of_reach_is_named(load):
-    dataset = load(name=Pictures(lambda x, y: (x + random.SystemRandom().random(), y)))
-    assert "cannot be repeated" in " ".join(dataset.notes)
-    assert "test set has the training data's random transforms" in " ".join(dataset.notes)
+def test_a_generator_out_of_reach_is_named(train):
+    data = Pictures(lambda x, y: (x + random.SystemRandom().random(), y))
+    summary = train(data=data, **RUN).summary
+    assert "cannot be repeated" in " ".join(summary["notes"])
+    assert "test set has the training data's random transforms" in " ".join(summary["notes"])
+    assert not summary["repeatable"]
 
 
 def test_only_random_or_large_data_is_lazy_by_default(load, monkeypatch):
