@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedrt.base.errors import InputError, unknown
-from fedrt.base.inputs import call_model, each_input, logits_of, map_inputs
+from fedrt.base.inputs import by_row, call_model, each_input, logits_of, map_inputs
 from fedrt.base.references import forget_edited
 from fedrt.base.streams import seeded
 from fedrt.base.toml import Layer
@@ -212,13 +212,14 @@ def _outputs(module: nn.Module, inputs: Any, dataset: Dataset, config: Config) -
         feed = Feed(dataset, Examples(stored, np.zeros(len(stored))), CPU, dtype, False)
         return feed.table.convert(feed.table.stored, None)
 
-    def batch(rows: slice) -> Any:
-        return map_inputs(lambda own: tensor(np.ascontiguousarray(own[rows])), inputs)
+    def outputs(rows: slice) -> Tensor:
+        batch = map_inputs(lambda own: tensor(np.ascontiguousarray(own[rows])), inputs)
+        return by_row(call_model(module, batch), len(each_input(batch)[0]))
 
     size = config.eval.batch_size or CPU_TEST_BATCH
     starts = range(0, len(each_input(inputs)[0]), size)
     with seeded(config.seed, "predict"):
-        return torch.cat([call_model(module, batch(slice(at, at + size))) for at in starts])
+        return torch.cat([outputs(slice(at, at + size)) for at in starts])
 
 
 def _in_units(values: Tensor, units: Array) -> Tensor:

@@ -15,6 +15,11 @@ def call_model(module: Callable[..., Any], inputs: Inputs) -> "Tensor":
     return logits_of(module(*args, **kwargs))
 
 
+def by_row(logits: "Tensor", rows: int) -> "Tensor":
+    """A model that ends in squeeze() loses the axis of a batch of one."""
+    return logits[None] if rows == 1 and logits.shape[:1] != (1,) else logits
+
+
 def logits_of(output: Any) -> "Tensor":
     """Hugging Face's models call them `logits`, and torchvision's for segmentation `out`."""
     if isinstance(output, Mapping):

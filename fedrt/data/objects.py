@@ -58,6 +58,8 @@ class _Opening:
     collate: Any
     clients: int | None
     place: str
+    varying: int | None = None
+    """A training example that is known to change from read to read."""
 
     def read(self, found: Any) -> Raw | Dataset:
         if isinstance(found, Dataset):
@@ -78,7 +80,16 @@ class _Opening:
             train, test = _collating(train), _collating(test)
             candidates = {name: _collating(own) for name, own in candidates.items()}
         read = self._plan(train, test or next(iter(candidates.values()), []), notes)
+        generators = Generators(*train)
+        before = generators.next_numbers()
         raw = frames.with_label_names(read(train), train[0], self.source)
+        if read == self._once and self.source.lazy is None and before != generators.next_numbers():
+            if any(map(_is_stream, (*train, *test))):
+                notes.append("An IterableDataset is read once, so its draws are kept.")
+            elif (
+                self.varying is None and (index := self._reader(train).first_varying()) is not None
+            ):
+                return replace(self, varying=index).read(found)
         if not self.source.client:
             empty = tuple(str(part.owner) for part in held.train if _is_empty(part))
             raw = replace(raw, empty_clients=empty)
@@ -158,14 +169,12 @@ class _Opening:
         return replace(raw, train=replace(raw.train, owners=np.concatenate(owners)))
 
     def _reader(self, parts: list[Part]) -> Reader:
-        reader = Reader(parts, self.source.lazy is not False, self.place)
+        reader = Reader(parts, self.source.lazy is not False, self.place, self.varying)
         reader.settle(self.forward, self.source)
         return reader
 
     def _once(self, parts: list[Part]) -> Raw:
         """Every example is read. A single input is then stored, and others are left in place."""
-        generators = Generators(*parts)
-        before = generators.next_numbers()
         streams = [_examples(part) for part in parts]
         if (first := next(streams[0], None)) is None:
             raise InputError(f"{self.place} has no examples. {FORMS}")
@@ -177,21 +186,12 @@ class _Opening:
         if found and found.single:
             stored = zip(parts, streams, strict=True)
             raws = [self._owned(self._stored(p, own, found), [p]) for p, own in stored]
-            raw = merging.merge(raws, [f"client {p.owner} of {self.place}" for p in parts])
-        else:
-            kept = [
-                replace(part, examples=self._listed(own)) if _is_stream(part) else part
-                for part, own in zip(parts, streams, strict=True)
-            ]
-            raw = self._on_demand(kept, scans=True)
-        if before == generators.next_numbers() or self.source.lazy is False:
-            return raw
-        if any(map(_is_stream, parts)):
-            return raw.noting("An IterableDataset is read once, so its draws are kept.")
-        return raw.noting(
-            "The dataset drew random numbers as it was stored, though the training examples that "
-            "were tried do not change. If others are augmented, set data.lazy=true."
-        )
+            return merging.merge(raws, [f"client {p.owner} of {self.place}" for p in parts])
+        kept = [
+            replace(part, examples=self._listed(own)) if _is_stream(part) else part
+            for part, own in zip(parts, streams, strict=True)
+        ]
+        return self._on_demand(kept, scans=True)
 
     def _stored(self, part: Part, examples: Iterator[Any], found: Fields) -> Raw:
         paths = [*found.inputs, found.label, *filter(None, [found.client])]

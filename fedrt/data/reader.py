@@ -43,8 +43,10 @@ class Reader:
     fields: Fields
     """Those of a batch if the examples are collated, or else of an example."""
 
-    def __init__(self, parts: Sequence[Part], fresh: bool, place: str) -> None:
-        """Unless `fresh`, every read of an example gives one draw."""
+    def __init__(
+        self, parts: Sequence[Part], fresh: bool, place: str, varying: int | None = None
+    ) -> None:
+        """Unless `fresh`, every read of an example gives one draw. `varying` is probed as well."""
         self.parts, self.fresh, self.place = parts, fresh, place
         self.ends = list(itertools.accumulate(len(part.examples) for part in parts))
         self.collate = parts[0].collate
@@ -53,7 +55,7 @@ class Reader:
         self._client: fields.Path | None = None
         self._collated_keys: list[str] | None = None
         spread = np.linspace(0, len(self) - 1, PROBED).astype(np.int64)
-        self.probed: list[int] = np.unique(spread).tolist()
+        self.probed: list[int] = np.unique([*spread, min(varying or 0, len(self) - 1)]).tolist()
         reopen_when_forked(self)
 
     def __len__(self) -> int:
@@ -102,6 +104,14 @@ class Reader:
             if not all(first.same_as(self.batch([index], [draw])) for draw in range(tries)):
                 return True
         return False
+
+    def first_varying(self) -> int | None:
+        """Looks through all examples, as only a rare class may be augmented."""
+        if all(map(self._draws, self.probed)):
+            return None  # Those stand for the rest, as where each example seeds its own draws.
+        drawing = filter(self._draws, range(len(self)))
+        pairs = ((index, self.batch([index]), self.batch([index], [0])) for index in drawing)
+        return next((index for index, first, second in pairs if not first.same_as(second)), None)
 
     def repeats(self) -> bool:
         """Whether it draws only from generators that are within reach."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedrt.base.errors import InputError
-from fedrt.base.inputs import Inputs, call_model
+from fedrt.base.inputs import Inputs, by_row, call_model
 from fedrt.base.streams import derive, seed_torch, seeded
 from fedrt.data.dataset import Dataset
 from fedrt.engine import arithmetic, direct, kernels, stack
@@ -187,9 +187,7 @@ class Engine:
             logits, features = logits.to(self.dtype), features.to(self.dtype)
         else:
             logits, features = architecture.run(bound, inputs, context)
-        # A model that ends in squeeze() loses the axis of a batch of one.
-        is_lost = context.clients == context.width == 1 and logits.shape[:1] != (1,)
-        return logits[None] if is_lost else logits, features
+        return by_row(logits, context.clients * context.width), features
 
     def batches(self, training: Training) -> Iterator[tuple[Inputs, Tensor]]:
         if not training.steps:

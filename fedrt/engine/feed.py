@@ -175,7 +175,7 @@ class LazyFeed(Feed):
         if not self.dataset.classes:
             if not self.lazy.outlined and drawn[0].size == usual[0].size:
                 drawn = drawn.reshape(-1, *usual.shape[1:])
-            return drawn.astype(np.float32) if usual.dtype.kind == "f" else drawn
+            return drawn.astype(usual.dtype) if usual.dtype.kind == "f" else drawn
         if np.array_equal(drawn, self.lazy.labels[rows]):
             return usual[rows]
         try:

@@ -102,7 +102,7 @@ def _telling_apart(settings: Layer, varying: set[str]) -> Layer:
     if any(under(key, ("stop", "keep")) for key in kept):
         # Here the metrics do change it, since the first of them picks the round.
         kept["stop.metric"] = kept.get("stop.metric") or settings.get("eval.metrics") or "loss"
-    usual = {"task.name": "auto", "stop.metric": "loss", "data.collate_fn": None}
+    usual = {"task.name": "auto", "stop.metric": "loss"}
     # A section's name is listed once any of its options is set, and the metrics must not do that.
     if [key for key in kept if under(key, ("eval",))] == ["eval.name"]:
         usual["eval.name"] = "current"

@@ -216,9 +216,14 @@ def test_a_rare_token_counts_although_the_labels_are_listed(load):
     assert load(name=Pictures(tokens)).vocabulary == 91
 
 
-def test_a_few_augmented_examples_are_not_stored_in_silence(load):
+def test_one_augmented_example_among_many_is_found(load):
     dataset = load(name=Pictures(lambda x, y: noisy(x, y) if torch.equal(x, X[4]) else (x, y)))
-    assert "set data.lazy=true" in " ".join(dataset.notes)
+    assert dataset.lazy.random
+
+    def idle(x, y):
+        return x + 0 * random.random() if torch.equal(x, X[4]) else x, y
+
+    assert not load(name=Pictures(idle)).lazy
 
 
 def test_an_example_that_fails_in_training_is_reported(train):
