@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from fedrt.base.errors import unknown
 from fedrt.base.references import spell
 from fedrt.data.dataset import Dataset
@@ -42,7 +40,4 @@ def choose(name: Any) -> type[Partitioner]:
 
 
 def default_name(dataset: Dataset) -> str:
-    """A field that differs in every example is an index, and names no clients."""
-    owners = dataset.train.owners
-    has_clients = owners is not None and np.bincount(owners).max() > 1
-    return "natural" if has_clients or dataset.devices is not None else "iid"
+    return "iid" if dataset.train.owners is None and dataset.devices is None else "natural"

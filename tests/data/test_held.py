@@ -176,13 +176,6 @@ def test_the_third_field_is_a_client_unless_the_model_needs_it():
         read(SEVERAL["flat"], forward=lambda x, z=None: 0)
 
 
-def test_an_index_after_the_label_names_no_clients(train):
-    indexed = TensorDataset(X, Y, torch.arange(24))
-    result = train(data=(indexed, indexed), clients=2, rounds=1, algorithm="local")
-    assert [row["train_size"] for row in result.clients] == [12, 12]
-    assert result.transform["classes"] == [0, 1, 2]
-
-
 def test_one_input_of_a_dict_is_stored_like_any_other():
     rows = [{"img": X[i], "idx": i, "grade": Y[i], "site": "ab"[i % 2]} for i in range(24)]
     dataset = read((rows, rows), label="grade", client="site")
