@@ -24,9 +24,6 @@ from fedrt.runtime.job import Job
 from fedrt.runtime.placement import Placement
 from fedrt.simulation.privacy import Gaussian
 
-# In a CPU's test batch. A language model gives millions for each example.
-MOST_TEST_OUTPUTS = 1 << 24
-
 
 def load_job(layers: Sequence[Layer]) -> Job:
     forget_edited()
@@ -63,7 +60,7 @@ def resolve(job: Job, placement: Placement) -> Job:
     threads = min(placement.threads, _thread_limit() or placement.threads)
     rows = min(config.local.batch_size, max(len(job.dataset.train) // clients, 1))
     options, notes = choose(engine, device, job.cohort, rows, len(placement.trainers), threads)
-    test_batch = config.eval.batch_size or _test_batch(engine, placement)
+    test_batch = config.eval.batch_size or choose_test_batch(engine, placement.gpu_bytes)
     if config.precision == "tf32" and device == "cpu":
         notes.append("precision=tf32 concerns GPUs. On a CPU it is fp32.")
     pinned: dict[str, object] = {
@@ -84,12 +81,6 @@ def resolve(job: Job, placement: Placement) -> Job:
         pinned["privacy"] = job.privacy.settled(job.cohort, job.population, config.rounds)
         notes += _privacy_notes(job)
     return job.settled(config.model_copy(update=pinned), [_describe_task(job, engine), *notes])
-
-
-def _test_batch(engine: Engine, placement: Placement) -> int:
-    usual = choose_test_batch(engine, placement.gpu_bytes)
-    fitting = max(MOST_TEST_OUTPUTS // engine.loss.criterion.outputs[0].numel(), 1)
-    return usual if placement.gpu_bytes else min(usual, fitting)
 
 
 def _try_metrics(job: Job, engine: Engine) -> Scores:

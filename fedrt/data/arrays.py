@@ -32,7 +32,7 @@ class Encoded:
 def require_finite(array: Array, what: str) -> None:
     if array.dtype.kind != "f":
         return
-    for start, piece in _pieces(array):
+    for start, piece in pieces(array):
         bad = ~(np.abs(piece) <= _FLOAT32_MAX)
         if bad.any():
             first = np.unravel_index(bad.argmax(), bad.shape)
@@ -114,12 +114,12 @@ def apply(array: Array, transform: dict[str, Any], place: str) -> Array:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{place} hold {array.dtype}, but the model takes numbers.")
     require_finite(array, place)
-    is_as_given = _squeezed(found) == _squeezed(given["shape"])
+    is_as_given = squeezed(found) == squeezed(given["shape"])
     if is_as_given:
         array = array.reshape(-1, *given["shape"])
     if given.get("channels_last") if is_as_given else _channels_last(found):
         array = array.transpose(0, 3, 1, 2)
-    if not is_as_given and _squeezed(array.shape[1:]) != _squeezed(shape):
+    if not is_as_given and squeezed(array.shape[1:]) != squeezed(shape):
         raise InputError(
             f"{place} each have shape {list(found)}, but those that trained the model have "
             f"{given['shape']}. Give a list or an array of such examples, even for one."
@@ -144,11 +144,11 @@ def apply(array: Array, transform: dict[str, Any], place: str) -> Array:
     return array.astype(np.float32, copy=False)
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
+def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
 
 
-def _pieces(array: Array) -> Iterator[tuple[int, Array]]:
+def pieces(array: Array) -> Iterator[tuple[int, Array]]:
     step = max(1, (1 << 20) // max(1, math.prod(array.shape[1:])))
     return ((start, array[start : start + step]) for start in range(0, len(array), step))
 
@@ -185,7 +185,7 @@ def _as_pixels(both: list[Array], factor: int) -> list[Array] | None:
             results.append(array)
             continue
         results.append(np.empty(array.shape, np.uint8))
-        for start, piece in _pieces(array):
+        for start, piece in pieces(array):
             scaled = piece.astype(np.float32) * factor
             whole = np.rint(scaled)
             if whole.min() < 0 or whole.max() > 255 or np.abs(whole - scaled).max() > 1e-3:

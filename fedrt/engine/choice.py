@@ -17,6 +17,8 @@ READ_BYTES = {"cpu": 1 << 25, "cuda": 1 << 27}
 BUSY_FLOPS = 2e9
 # A test batch takes at most this share of a GPU's memory, and so many examples.
 TEST_SHARE, LARGEST_TEST_BATCH = 1 / 16, 8192
+# In a CPU's test batch. A language model gives millions for each example.
+MOST_TEST_OUTPUTS = 1 << 24
 
 
 def choose(
@@ -59,6 +61,7 @@ def choose_test_batch(engine: Engine, gpu_bytes: int | None) -> int:
     room = READ_BYTES["cpu" if gpu_bytes is None else "cuda"]
     readable = max(room // lazy.example_bytes, 1) if lazy else LARGEST_TEST_BATCH
     if gpu_bytes is None:
-        return min(CPU_TEST_BATCH, readable)
+        fitting = max(MOST_TEST_OUTPUTS // engine.loss.criterion.outputs[0].numel(), 1)
+        return min(CPU_TEST_BATCH, readable, fitting)
     fits = min(max(int(gpu_bytes * TEST_SHARE / engine.flops.bytes_an_example()), 1), readable)
     return min(1 << fits.bit_length() - 1, LARGEST_TEST_BATCH)

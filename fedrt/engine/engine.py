@@ -79,7 +79,6 @@ class Engine:
             criterion = Criterion(task or Classes(), loss, outputs, labels)
         self.architecture("").module.train()
         self.loss, self._metrics = Loss(criterion, labels, self.compiled), metrics
-        self._nothing = outputs[:0], labels[:0]
 
     @cached_property
     def judge(self) -> Judge:
@@ -127,7 +126,8 @@ class Engine:
         """Holds all the outputs, which `tally` does not."""
         batches = list(self._outputs(model, feed, rows))
         if not batches:
-            return Predictions(self._nothing[0], self._nothing[0].new_empty(0), self._nothing[1])
+            outputs, labels = self.loss.criterion.outputs[:0], self.loss.criterion.targets[:0]
+            return Predictions(outputs, outputs.new_empty(0), labels)
         losses, weights = [], []
         for outputs, labels in batches:
             found = self.loss.of_batch(outputs, labels)
@@ -205,8 +205,7 @@ class Engine:
         if not isinstance(feed, LazyFeed):
             return Supply(feed, trainings)
         # Only then is it certain that the steps draw nothing from the global generators.
-        is_ours = type(first.rule).__module__.startswith(("fedrt.plugin.", "fedrt.algorithms."))
-        ahead = is_ours and self._stacks(first) and self.loss.criterion.built_in
+        ahead = first.has_built_in_rule and self._stacks(first) and self.loss.criterion.built_in
         return LazySupply(feed, trainings, ahead)
 
     def _train_together(self, members: Sequence[Training]) -> list[Trained[Rule]]:

@@ -132,7 +132,7 @@ class Replay:
     def takes(self, training: Training) -> bool:
         return (
             training.local.sets_only(SUPPORTS)
-            and type(training.rule).__module__.startswith(("fedrt.plugin.", "fedrt.algorithms."))
+            and training.has_built_in_rule
             and vars(training.rule).keys() <= training.operands.keys()
             and all(map(_is_data, training.operands.values()))
             and all(map(self.engine.is_built_in, training.architectures))

@@ -46,6 +46,10 @@ class Training:
         return {MODEL: self.model} | {f.name: getattr(self.rule, f.name) for f in fields}
 
     @property
+    def has_built_in_rule(self) -> bool:
+        return type(self.rule).__module__.startswith(("fedrt.plugin.", "fedrt.algorithms."))
+
+    @property
     def architectures(self) -> set[str]:
         return {own.architecture for own in self.operands.values() if isinstance(own, Weights)}
 

@@ -92,9 +92,6 @@ def measures_of(
     }
 
 
-MEASURES = measures_of(RELEASED, metrics.ALWAYS, {})
-
-
 @dataclass(frozen=True, eq=False)
 class Entry:
     """A run, before or after its fine-tuning."""

@@ -11,13 +11,14 @@ from torch.nn import functional
 
 from fedrt.base.errors import InputError
 from fedrt.data import store
+from fedrt.data.arrays import squeezed
 from fedrt.data.dataset import Dataset
 from fedrt.data.raw import Array
 from fedrt.data.spelling import listed
 from fedrt.data.targets import Form
 from fedrt.scoring import Kind
 from fedrt.tasks import losses
-from fedrt.tasks.task import Task, Trial, relabelled, squeezed, target_shape
+from fedrt.tasks.task import Task, Trial, relabelled, target_shape
 
 _RESHAPING = ("View", "Unsafe", "Reshape", "Squeeze", "Unsqueeze", "Select", "Clone", "Permute")
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedrt.base.errors import InputError
 from fedrt.base.references import is_reference, resolve
+from fedrt.data.arrays import squeezed
 from fedrt.data.dataset import Dataset
 from fedrt.data.labels import are_measurements
 from fedrt.data.source import Reader
@@ -19,7 +20,7 @@ from fedrt.tasks import probes
 from fedrt.tasks.categorical import Binary, Classes, Multilabel, YesOrNo, are_bits
 from fedrt.tasks.criterion import AUTO, Criterion, is_own
 from fedrt.tasks.positions import Positions
-from fedrt.tasks.task import Task, Trial, relabelled, squeezed, target_shape
+from fedrt.tasks.task import Task, Trial, relabelled, target_shape
 from fedrt.tasks.values import Values
 
 

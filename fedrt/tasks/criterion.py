@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from fedrt.base.errors import InputError, unknown
 from fedrt.base.references import describe, is_reference, resolve, spell
+from fedrt.data.arrays import squeezed
 from fedrt.tasks import losses
-from fedrt.tasks.task import Task, squeezed
+from fedrt.tasks.task import Task
 
 AUTO = "auto"
 NAMES = ("bce", "cross_entropy", "mae", "mse")

@@ -1,6 +1,6 @@
 """A class for each token or pixel."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from fedrt.base.errors import InputError
+from fedrt.data.arrays import pieces, squeezed
 from fedrt.data.dataset import Dataset
 from fedrt.data.raw import Array
 from fedrt.data.unlabelled import NO_LABEL
 from fedrt.scoring import Kind
 from fedrt.tasks import losses
 from fedrt.tasks.categorical import YesOrNo
-from fedrt.tasks.task import Trial, squeezed, target_shape
+from fedrt.tasks.task import Trial, target_shape
 
 _AXES: dict[str | None, int] = {"first": 1, "last": -1}
-# Labels are looked through in pieces of about this many.
-_PIECE = 1 << 22
 _MOST_CLASSES = 1 << 20
 
 
@@ -48,7 +47,7 @@ class Positions(YesOrNo):
                 "label. Set task=classes."
             )
         splits = (dataset.train.labels, dataset.test.labels)
-        found = np.unique(np.concatenate([np.unique(x) for own in splits for x in _pieces(own)]))
+        found = np.unique(np.concatenate([np.unique(x) for own in splits for _, x in pieces(own)]))
         found = found[(found != NO_LABEL) & (found != self.ignore)]
         if len(odd := found[(found < 0) | (found != np.floor(found)) | (found > _MOST_CLASSES)]):
             raise InputError(
@@ -104,7 +103,7 @@ class Positions(YesOrNo):
     def strata(self, train: Array, test: Array) -> tuple[Array, Array]:
         """Each example's commonest class. A background that fills half of all comes last."""
         totals = np.zeros(1, np.int64)
-        for piece in _pieces(train):
+        for _, piece in pieces(train):
             counts = np.bincount(self._counting(piece), minlength=len(totals))
             totals = counts + np.pad(totals, (0, len(counts) - len(totals)))
         usual = int(totals.argmax())
@@ -124,11 +123,6 @@ class Positions(YesOrNo):
     def _counting(self, labels: Array) -> Array:
         labels = labels.astype(np.int64)
         return np.asarray(labels[(labels != NO_LABEL) & (labels != self.ignore)])
-
-
-def _pieces(labels: Array) -> Iterator[Array]:
-    step = max(_PIECE * len(labels) // max(labels.size, 1), 1)
-    return (labels[start : start + step] for start in range(0, len(labels), step))
 
 
 def _are_the_inputs(trial: Trial) -> bool:

@@ -124,7 +124,3 @@ def target_shape(dataset: Dataset) -> tuple[int, ...]:
     """The one that each label was given in, unless reading made a class of it."""
     stored = dataset.train.labels.shape[1:]
     return dataset.target_shape if math.prod(dataset.target_shape) == math.prod(stored) else stored
-
-
-def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)

@@ -8,12 +8,13 @@ from pydantic import Field
 from torch import Tensor
 
 from fedrt.base.errors import InputError
+from fedrt.data.arrays import squeezed
 from fedrt.data.dataset import Dataset
 from fedrt.data.raw import Array
 from fedrt.data.targets import Form
 from fedrt.scoring import Kind
 from fedrt.tasks import losses
-from fedrt.tasks.task import Task, Trial, squeezed, target_shape
+from fedrt.tasks.task import Task, Trial, target_shape
 
 
 class Values(Task):

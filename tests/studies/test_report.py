@@ -6,7 +6,7 @@ import pytest
 
 import fedrt
 from fedrt.studies.comparison import average_ranks
-from fedrt.studies.figures import MEASURES
+from fedrt.studies.figures import RELEASED, measures_of
 from fedrt.studies.tables import number
 
 
@@ -237,7 +237,7 @@ def test_the_checklist_is_filled_in(make_run, runs):
     ],
 )
 def test_numbers(figure, values, texts):
-    assert number(MEASURES[figure], *values) == texts
+    assert number(measures_of(RELEASED, "accuracy", {})[figure], *values) == texts
 
 
 def test_records_are_flat_and_pandas_takes_them(make_run, runs):

@@ -208,7 +208,7 @@ def test_squeezing_does_not_lose_a_batch_of_one(train, last):
 
 
 def test_a_test_batch_is_smaller_where_outputs_are_many(train, monkeypatch):
-    monkeypatch.setattr("fedrt.launcher.prepare.MOST_TEST_OUTPUTS", 50)
+    monkeypatch.setattr("fedrt.engine.choice.MOST_TEST_OUTPUTS", 50)
     assert train(model=net(3), **sites(SEQUENCES, TAGS)).config["eval"]["batch_size"] == 50 // 15
 
 
